@@ -1,0 +1,101 @@
+"""Builds the messages that both clients send, and refuses arguments that cannot be sent."""
+
+import operator
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypedDict
+
+from tensorherd.errors import InvalidRequest, suggest
+from tensorherd.specs import DeploymentSpec, TokenSpec
+from tensorherd.v1.cluster_pb2 import CreateTokenRequest, DeployRequest
+from tensorherd.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, Sampling, TokenIds
+from tensorherd.wire.channels import MAX_MESSAGE_BYTES
+
+Prompt = str | Sequence[int]
+Messages = Sequence[Mapping[str, str]]
+MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 1024
+"""The coordinator wraps a request before it passes it on."""
+
+
+class SamplingOptions(TypedDict, total=False):
+    """What is left out, or None, comes from the model's generation_config.json."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    logprobs: bool
+
+
+def generate_request(deployment: str, prompt: Prompt | Messages, options: SamplingOptions) -> GenerateRequest:
+    try:
+        request = GenerateRequest(deployment=deployment, sampling=_sampling(options), **_prompt(prompt))
+    except UnicodeError:
+        raise InvalidRequest("the text is not valid Unicode") from None
+    if request.ByteSize() > MAX_REQUEST_BYTES:
+        raise InvalidRequest(
+            f"the prompt is too long: {request.ByteSize()} bytes, where a request holds {MAX_REQUEST_BYTES}"
+        )
+    return request
+
+
+def as_messages(messages: Messages) -> Messages:
+    if isinstance(messages, str | Mapping) or not all(isinstance(message, Mapping) for message in messages):
+        raise InvalidRequest('chat takes a list of messages such as {"role": "user", "content": "Hello"}')
+    return messages
+
+
+def deploy_request(model: str | os.PathLike[str], options: Mapping[str, Any]) -> DeployRequest:
+    if isinstance(model, os.PathLike) or Path(str(model), "config.json").is_file():
+        raise InvalidRequest(f"{model} is a path; put it under the workers' --share directory, and deploy share:NAME")
+    given = {key: value for key, value in options.items() if value is not None}
+    return DeployRequest(spec=DeploymentSpec.parse({"model": model, **given}).to_struct())
+
+
+def token_request(name: str, scope: str, ttl: float | str | None) -> CreateTokenRequest:
+    spec = TokenSpec.parse({"name": name, "scope": scope, "ttl": ttl})
+    return CreateTokenRequest(name=spec.name, scope=spec.scope, ttl_seconds=spec.ttl)
+
+
+def _sampling(options: Mapping[str, Any]) -> Sampling:
+    sampling = Sampling()
+    for name, value in options.items():
+        if name not in SamplingOptions.__annotations__:
+            raise InvalidRequest(f"unknown option {name!r}; {suggest(name, list(SamplingOptions.__annotations__))}")
+        try:
+            field: dict[str, Any] = {name: [value] if name == "stop" and isinstance(value, str) else value}
+            sampling.MergeFrom(Sampling(**field))
+        except (TypeError, ValueError, OverflowError):
+            raise InvalidRequest(f"{name} cannot be {repr(value)[:80]}") from None
+    return sampling
+
+
+def _prompt(prompt: Any) -> dict[str, Any]:
+    if isinstance(prompt, str):
+        return {"text": prompt}
+    items: list[Any] = (
+        list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping) else [None]
+    )
+    if items and isinstance(items[0], Mapping):
+        return {"chat": Chat(messages=map(_message, items))}
+    try:
+        return {"token_ids": TokenIds(ids=[operator.index(item) for item in items])}
+    except TypeError:
+        raise InvalidRequest("a prompt is a string, a list of token ids, or a list of messages") from None
+    except (ValueError, OverflowError):
+        raise InvalidRequest("a token id is out of range") from None
+
+
+def _message(message: Any) -> ChatMessage:
+    plain = isinstance(message, Mapping) and message.keys() == {"role", "content"}
+    if not plain or not all(isinstance(text, str) for text in message.values()):
+        raise InvalidRequest('a message has exactly two strings, "role" and "content"')
+    return ChatMessage(role=message["role"], content=message["content"])

@@ -1,0 +1,121 @@
+"""Who may call what, and the tokens that say so."""
+
+import datetime
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorherd.coordinator.ledger import Changes, Ledger
+from tensorherd.errors import (
+    AlreadyExists,
+    InvalidRequest,
+    PermissionDenied,
+    Unauthenticated,
+    look_up,
+)
+from tensorherd.specs import TokenSpec
+from tensorherd.tokens import Token
+from tensorherd.units import Address
+from tensorherd.v1.cluster_pb2 import TokenInfo
+from tensorherd.v1.state_pb2 import TokenRecord
+from tensorherd.wire.server import REFLECTION, Call
+
+NODE = "node"
+"""The scope of a worker's own token, whose name is the node's id."""
+GRANTS = {
+    "infer": {"infer"},
+    "operator": {"infer", "operator"},
+    "admin": {"infer", "operator", "admin", "join"},
+    "join": {"join"},
+    NODE: {NODE},
+}
+NEEDS = {
+    REFLECTION: "infer",
+    "tensorherd.v1.Inference": "infer",
+    "tensorherd.v1.Cluster/Identify": "infer",
+    "tensorherd.v1.Cluster/Status": "infer",
+    "tensorherd.v1.Cluster/Deploy": "operator",
+    "tensorherd.v1.Cluster/Undeploy": "operator",
+    "tensorherd.v1.Membership/Join": "join",
+    "tensorherd.v1.Membership": NODE,
+}
+"""By method or by service. Whatever is not here needs `admin`."""
+
+
+def is_valid(info: TokenInfo, now: float) -> bool:
+    return not info.revoked and not 0 < info.expires_at <= now
+
+
+class Access:
+    def __init__(self, ledger: Ledger, join_ttl: float) -> None:
+        self._ledger, self._join_ttl = ledger, join_ttl
+        self.addresses: Sequence[Address] = ()
+        """What new tokens carry."""
+
+    def guard(self, call: Call) -> Callable[[], None]:
+        digest = _presented(call.metadata).digest
+        needed = NEEDS.get(f"{call.service}/{call.method}") or NEEDS.get(call.service, "admin")
+
+        def check() -> None:
+            if needed not in GRANTS[(info := self.identify(digest)).scope]:
+                raise PermissionDenied(f"this needs a token of scope {needed}; {info.name} has {info.scope}")
+
+        return check
+
+    def caller(self, call: Call) -> TokenInfo:
+        return self.identify(_presented(call.metadata).digest)
+
+    def identify(self, digest: str) -> TokenInfo:
+        state = self._ledger.state
+        if digest in state.node_secrets:
+            return TokenInfo(name=state.node_secrets[digest], scope=NODE)
+        if digest not in state.tokens:
+            raise Unauthenticated("this cluster does not know the token; ask an admin for a new one")
+        info = state.tokens[digest].info
+        if info.revoked:
+            raise Unauthenticated(f"the token {info.name} was revoked; ask an admin for a new one")
+        if not is_valid(info, time.time()):
+            when = datetime.datetime.fromtimestamp(info.expires_at, datetime.UTC)
+            raise Unauthenticated(f"the token {info.name} expired at {when:%F %T} UTC; ask an admin for a new one")
+        return info
+
+    def mint(self) -> Token:
+        return Token(tuple(self.addresses), self._ledger.authority.pin)
+
+    async def create(self, spec: TokenSpec, *, replace: bool = False) -> Token:
+        """The name of a token that has expired or been revoked can be used again."""
+        token, now = self.mint(), time.time()
+        ttl = spec.ttl or (self._join_ttl if spec.scope == "join" else None)
+        info = TokenInfo(name=spec.name, scope=spec.scope, created_at=now, expires_at=now + ttl if ttl else 0)
+
+        def decide() -> Changes:
+            namesakes = [each for each in self._ledger.state.tokens.values() if each.info.name == spec.name]
+            if not replace and any(is_valid(each.info, now) for each in namesakes):
+                raise AlreadyExists(f"a token is already named {spec.name}; revoke it, or choose another name")
+            created = {f"token/{token.digest}": TokenRecord(digest=token.digest, info=info)}
+            return {f"token/{each.digest}": None for each in namesakes} | created
+
+        await self._ledger.change(decide)
+        return token
+
+    async def revoke(self, name: str) -> None:
+        def decide() -> Changes:
+            tokens = {each.info.name: each for each in self._ledger.state.tokens.values()}
+            doomed = look_up("token", name, tokens)
+            admins = [
+                key for key, each in tokens.items() if each.info.scope == "admin" and is_valid(each.info, time.time())
+            ]
+            if admins == [name]:
+                raise InvalidRequest(f"{name} is the only admin token; create another before revoking it")
+            record = TokenRecord(digest=doomed.digest, info=doomed.info)
+            record.info.revoked = True
+            return {f"token/{record.digest}": record}
+
+        await self._ledger.change(decide)
+
+
+def _presented(metadata: dict[str, Any]) -> Token:
+    scheme, _, text = str(metadata.get("authorization", "")).partition(" ")
+    if scheme.lower() != "bearer":
+        raise Unauthenticated("this call needs a token, sent as `authorization: Bearer TOKEN`")
+    return Token.parse(text)

@@ -1,0 +1,64 @@
+"""Finds what the cluster has free, and plans a deployment's missing replicas into it."""
+
+import secrets
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+
+from tensorherd.coordinator.costs import Offer
+from tensorherd.coordinator.planner import RESERVE, plan
+from tensorherd.coordinator.state import ClusterState, Node
+from tensorherd.errors import DoesNotFit
+from tensorherd.specs import DeploymentSpec
+from tensorherd.v1.model_pb2 import ModelProfile
+from tensorherd.v1.state_pb2 import PlacedShard, Placement
+
+
+def planned_bytes(shards: Iterable[PlacedShard]) -> Counter[tuple[str, str]]:
+    """By node id and device."""
+    totals = Counter[tuple[str, str]]()
+    for shard in shards:
+        totals[shard.node, shard.device] += shard.memory_bytes
+    return totals
+
+
+def eligible_nodes(state: ClusterState, spec: DeploymentSpec, now: float) -> list[Node]:
+    named = [state.node_named(name) for name in spec.nodes]
+    nodes = [node for node in state.live_nodes(now) if not named or node in named]
+    if not nodes:
+        raise DoesNotFit(f"no worker is available for {spec.name}; start one with `tensorherd worker --join TOKEN`")
+    return nodes
+
+
+def offers(state: ClusterState, nodes: Iterable[Node], replaced: Collection[Placement]) -> list[Offer]:
+    """The memory of the `replaced` counts as free, since they stop before their successors start."""
+    planned = planned_bytes(state.placed_shards())
+    freed = planned_bytes(shard for placement in replaced for shard in placement.shards)
+    found = []
+    for node in nodes:
+        for device in node.heartbeat.devices:
+            key = (node.record.id, device.name)
+            free = min(device.memory_bytes * (1 - RESERVE) - planned[key], device.available_bytes) + freed[key]
+            found.append(
+                Offer(key[0], node.record.name, device.name, max(int(free), 0), device.bandwidth, device.flops)
+            )
+    return found
+
+
+def place_replicas(
+    profile: ModelProfile, spec: DeploymentSpec, free: Sequence[Offer], kept: Sequence[Placement]
+) -> list[Placement]:
+    """Return `kept` and the new ones. A replica shares a device with another only if it must."""
+    placements = list(kept)
+    while len(placements) < spec.replicas:
+        taken = planned_bytes(shard for placement in placements for shard in placement.shards)
+        try:
+            placement = plan(profile, spec, [offer for offer in free if (offer.node_id, offer.device) not in taken])
+        except DoesNotFit:
+            if not placements:
+                raise
+            placement = plan(profile, spec, free)
+        placement.id, used = secrets.token_hex(8), planned_bytes(placement.shards)
+        free = [replace(offer, free_bytes=offer.free_bytes - used[offer.node_id, offer.device]) for offer in free]
+        placements.append(placement)
+    return placements

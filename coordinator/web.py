@@ -1,0 +1,36 @@
+"""The HTTP port: probes for load balancers and supervisors."""
+
+import contextlib
+import errno
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from tensorherd.errors import ConfigError
+from tensorherd.settings import HTTP_PORT
+from tensorherd.units import Address
+
+
+async def _ok(_: web.Request) -> web.Response:
+    return web.Response(text="ok\n")
+
+
+@contextlib.asynccontextmanager
+async def serving_http(address: Address) -> AsyncIterator[int]:
+    """Yields the port. It is open only while the coordinator takes calls, so to answer is to be ready."""
+    application = web.Application()
+    application.add_routes([web.get("/healthz", _ok), web.get("/readyz", _ok)])
+    runner = web.AppRunner(application, access_log=None)
+    await runner.setup()
+    try:
+        port = HTTP_PORT if address.port is None else address.port
+        try:
+            await web.TCPSite(runner, address.host, port).start()
+        except OSError as error:
+            cause = "the port is in use" if error.errno == errno.EADDRINUSE else error.strerror
+            raise ConfigError(
+                f"cannot listen on {Address(address.host, port)}: {cause}; choose another --http, or off"
+            ) from None
+        yield runner.addresses[0][1]
+    finally:
+        await runner.cleanup()

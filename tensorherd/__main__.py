@@ -1,0 +1,3 @@
+from tensorherd.cli.main import main
+
+main()

@@ -1,0 +1,76 @@
+"""Commands for tokens."""
+
+import sys
+import time
+from typing import Annotated
+
+import typer
+
+from tensorherd.cli.display import connect, print_json, table
+from tensorherd.cli.flags import Json
+from tensorherd.errors import ConfigError
+from tensorherd.tokens import Token, log_in
+
+app, tokens = typer.Typer(), typer.Typer(no_args_is_help=True, help="Create, list and revoke tokens.")
+app.add_typer(tokens, name="token")
+
+
+@app.command()
+def login(
+    token: Annotated[
+        str | None, typer.Argument(help="A token, or a file with one. By default, it is asked for.")
+    ] = None,
+) -> None:
+    """Check a token, and save it for this user's commands and clients."""
+    from tensorherd.client.blocking import Client
+
+    if token in (None, "-"):
+        token = typer.prompt("Token", hide_input=True) if sys.stdin.isatty() else sys.stdin.readline().lstrip("\ufeff")
+    given = Token.given(token or "")
+    info = Client(given.encode()).identify()
+    try:
+        if kept := log_in(given):
+            print(f"Your login to another cluster was moved to {kept}.")
+    except OSError as error:
+        raise ConfigError(f"cannot save the login: {error}") from None
+    print(f"Logged in as {info.name}, with scope {info.scope}.")
+
+
+@tokens.command()
+def create(
+    name: str,
+    scope: Annotated[str, typer.Option(help="infer, operator, admin or join.")],
+    ttl: Annotated[
+        str | None, typer.Option(help="Such as 24h. By default a day to join, and no end otherwise.")
+    ] = None,
+) -> None:
+    """Print a new token. It cannot be shown again."""
+    print(connect().create_token(name, scope, ttl))
+
+
+@tokens.command("list")
+def list_(as_json: Json = False) -> None:
+    """List the tokens, without their secrets."""
+    from tensorherd.client.results import plain
+
+    def when(seconds: float) -> str:
+        return time.strftime("%F %T", time.localtime(seconds)) if seconds else "never"
+
+    infos = connect().tokens()
+    states = [
+        "revoked" if each.revoked else "expired" if 0 < each.expires_at <= time.time() else "valid" for each in infos
+    ]
+    if as_json:
+        print_json([plain(info) | {"state": state} for info, state in zip(infos, states, strict=True)])
+        return
+    rows = [
+        (i.name, i.scope, state, when(i.created_at), when(i.expires_at)) for i, state in zip(infos, states, strict=True)
+    ]
+    print(table(("NAME", "SCOPE", "STATE", "CREATED", "EXPIRES"), rows))
+
+
+@tokens.command()
+def revoke(name: str) -> None:
+    """Refuse a token from now on, also in calls under way."""
+    connect().revoke_token(name)
+    print(f"Revoked {name}.")

@@ -1,0 +1,62 @@
+"""Commands that run daemons."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from tensorherd.cli.flags import flags_of
+from tensorherd.settings import CoordinatorSettings, WorkerSettings, state_home
+
+app = typer.Typer()
+Config = Annotated[Path | None, typer.Option(help="A YAML file with the same keys as the flags.")]
+
+
+@app.command()
+@flags_of(CoordinatorSettings)
+def coordinator(config: Config = None, **flags: Any) -> None:
+    """Run the coordinator. Each flag is also a TENSORHERD_* variable and a key of the config file."""
+    settings = CoordinatorSettings.load(flags, config, os.environ)
+    from tensorherd.coordinator.daemon import run_coordinator
+
+    run_coordinator(settings)
+
+
+@app.command()
+@flags_of(WorkerSettings)
+def worker(config: Config = None, **flags: Any) -> None:
+    """Run a worker. Each flag is also a TENSORHERD_* variable and a key of the config file."""
+    settings = WorkerSettings.load(flags, config, os.environ)
+    from tensorherd.worker.daemon import run_worker
+
+    run_worker(settings)
+
+
+@app.command()
+def up(
+    workers: Annotated[int, typer.Option(min=1, help="How many workers.")] = 1,
+    dir: Annotated[Path | None, typer.Option(help="Where state and logs are kept, for the next time too.")] = None,
+    share: Annotated[Path | None, typer.Option(help="A directory whose folders can be deployed as share:NAME.")] = None,
+    memory: Annotated[str | None, typer.Option(help="Each worker's budget.")] = None,
+) -> None:
+    """Run a coordinator and workers on this machine until Ctrl-C, and log in to them."""
+    from tensorherd.local import LocalCluster
+    from tensorherd.tokens import Token, log_in
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    settings: dict[str, Any] = {"share": share, **({"memory": memory} if memory else {})}
+    print("Starting the daemons...", flush=True)
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        LocalCluster(workers, dir=dir or state_home("up"), **settings) as local,
+    ):
+        if kept := log_in(Token.parse(local.token)):
+            print(f"Your login to another cluster was moved to {kept}.")
+        print(f"Ready, with logs in {local.dir}. In another terminal: tensorherd deploy MODEL", flush=True)
+        while True:
+            local.check()
+            time.sleep(0.5)

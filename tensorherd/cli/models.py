@@ -1,0 +1,96 @@
+"""Commands that deploy and call models."""
+
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from tensorherd.cli.display import connect, printable
+from tensorherd.cli.flags import flags_of
+from tensorherd.errors import InvalidRequest
+from tensorherd.specs import DeploymentSpec
+
+if TYPE_CHECKING:
+    from tensorherd.client.blocking import Model
+
+app = typer.Typer()
+
+
+@app.command()
+@flags_of(DeploymentSpec, without=["model"])
+def deploy(
+    model: Annotated[str, typer.Argument(help=DeploymentSpec.model_fields["model"].description)], **spec: Any
+) -> None:
+    """Place a model on the workers, and wait until it is ready."""
+    from tensorherd.cli.progress import DeployProgress
+
+    client = connect()
+    try:
+        with DeployProgress() as progress:
+            deployed = client.deploy(model, progress=progress.show, **spec)
+    except KeyboardInterrupt:
+        print(
+            "The deployment goes on; see `tensorherd status`, or stop it with `tensorherd undeploy`.", file=sys.stderr
+        )
+        raise
+    print(f"{deployed.name} is ready. Try: tensorherd chat {deployed.name}")
+
+
+@app.command()
+def undeploy(name: str) -> None:
+    """Stop a deployment, and free its memory."""
+    connect().undeploy(name)
+    print(f"Undeployed {name}.")
+
+
+@app.command()
+def chat(
+    name: str,
+    prompt: Annotated[
+        str | None, typer.Argument(help="By default standard input, or a conversation at a terminal.")
+    ] = None,
+    system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without a chat template.")] = False,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
+    temperature: Annotated[float | None, typer.Option(help="0 is greedy. By default, the model's.")] = None,
+    top_p: Annotated[float | None, typer.Option(help="Sample from the likeliest tokens that add up to this.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+) -> None:
+    """Talk to a deployed model."""
+    if raw and system:
+        raise InvalidRequest("--system needs a chat template, which --raw leaves out")
+    model = connect().model(name)
+    options = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
+    messages = [{"role": "system", "content": system}] if system else []
+    for said in _turns(prompt):
+        messages.append({"role": "user", "content": said})
+        messages.append({"role": "assistant", "content": _answer(model, said if raw else messages, options)})
+
+
+def _turns(prompt: str | None) -> Iterator[str]:
+    if prompt is not None or not sys.stdin.isatty():
+        text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if prompt is None else prompt
+        if not text.strip():
+            raise InvalidRequest("the prompt is empty")
+        yield text
+        return
+    import readline  # noqa: F401 - gives `input` line editing and history
+
+    print("Ctrl-D ends the conversation.")
+    while True:
+        try:
+            if line := input("> ").strip():
+                yield line
+        except EOFError:
+            print()
+            return
+
+
+def _answer(model: "Model", prompt: Any, options: dict[str, Any]) -> str:
+    pieces = []
+    for piece in model.stream(prompt, **options):
+        pieces.append(piece.text)
+        print(printable(piece.text) if sys.stdout.isatty() else piece.text, end="", flush=True)
+    print()
+    return "".join(pieces)

@@ -1,0 +1,97 @@
+"""What both daemons do as processes: own a directory, log, answer to systemd, and stop when told."""
+
+import asyncio
+import contextlib
+import fcntl
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable, Coroutine, Iterator
+from pathlib import Path
+from typing import Any
+
+from tensorherd.errors import ConfigError
+from tensorherd.settings import DaemonSettings
+from tensorherd.tasks import run_together
+
+
+def run_daemon(settings: DaemonSettings, directory: Path, serve: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run `serve` until it fails or the process is told to stop, which cancels it."""
+
+    async def main() -> None:
+        loop, serving = asyncio.get_running_loop(), asyncio.create_task(run_together(serve(), _feed_watchdog()))
+
+        def stop() -> None:
+            if not serving.cancelling():
+                notify("STOPPING=1")
+                serving.cancel()
+
+        def stop_with_stdin() -> None:
+            while os.read(0, 4096):
+                pass
+            with contextlib.suppress(RuntimeError):
+                loop.call_soon_threadsafe(stop)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, stop)
+        if settings.exit_with_stdin:
+            threading.Thread(target=stop_with_stdin, daemon=True).start()
+        with contextlib.suppress(asyncio.CancelledError):
+            await serving
+
+    start_logging(settings.log_level)
+    with _own(directory):
+        asyncio.run(main())
+
+
+class _Formatter(logging.Formatter):
+    def formatMessage(self, record: logging.LogRecord) -> str:
+        # Messages quote users' text, which must not forge a line or drive the terminal.
+        return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in super().formatMessage(record))
+
+
+def start_logging(level: str) -> None:
+    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter(stamp + "%(levelname)s %(message)s"))
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.getLogger("tensorherd").setLevel(level.upper())
+
+
+def notify(message: str) -> None:
+    """sd_notify(3). Does nothing outside systemd."""
+    if address := os.environ.get("NOTIFY_SOCKET"):
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender, contextlib.suppress(OSError):
+            sender.sendto(message.encode(), "\0" + address[1:] if address[0] == "@" else address)
+
+
+async def _feed_watchdog() -> None:
+    seconds = int(os.environ.get("WATCHDOG_USEC", 0)) / 1e6
+    while seconds:
+        notify("WATCHDOG=1")
+        await asyncio.sleep(seconds / 3)
+    await asyncio.Event().wait()
+
+
+@contextlib.contextmanager
+def _own(directory: Path) -> Iterator[None]:
+    try:
+        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (directory / "lock").open("a+")
+    except OSError as error:
+        raise ConfigError(f"cannot use the directory {directory}: {error.strerror}") from None
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            lock.seek(0)
+            raise ConfigError(
+                f"the directory {directory} is in use by another daemon (process {lock.read().strip()}); "
+                "give this one its own --dir"
+            ) from None
+        lock.truncate(0)
+        print(os.getpid(), file=lock, flush=True)
+        yield

@@ -1,0 +1,104 @@
+"""One error for each cause that a caller would handle differently."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from typing import ClassVar, TypeVar
+
+T = TypeVar("T")
+
+
+class TensorherdError(Exception):
+    """Base of every error that tensorherd raises."""
+
+    status: ClassVar[str] = "INTERNAL"
+    """The gRPC status code that carries it."""
+
+    retryable: ClassVar[bool] = False
+    """Whether the same call may succeed a little later."""
+
+
+class InvalidRequest(TensorherdError):
+    """A prompt, sampling value, name or spec cannot be used as given."""
+
+    status = "INVALID_ARGUMENT"
+
+
+class ConfigError(TensorherdError):
+    """A daemon cannot start with its settings, port or directory."""
+
+    status = "FAILED_PRECONDITION"
+
+
+class Unauthenticated(TensorherdError):
+    """The token is missing, malformed, unknown, expired or revoked."""
+
+    status = "UNAUTHENTICATED"
+
+
+class PermissionDenied(TensorherdError):
+    """The token is good, but its scope does not allow the call."""
+
+    status = "PERMISSION_DENIED"
+
+
+class NotFound(TensorherdError):
+    """There is no model, deployment, node or token of that name."""
+
+    status = "NOT_FOUND"
+
+
+class AlreadyExists(TensorherdError):
+    """The name is taken."""
+
+    status = "ALREADY_EXISTS"
+
+
+class DoesNotFit(TensorherdError):
+    """The cluster lacks the memory or the devices."""
+
+    status = "FAILED_PRECONDITION"
+
+
+class UnsupportedModel(TensorherdError):
+    """The model cannot be proved to run correctly."""
+
+    status = "FAILED_PRECONDITION"
+
+
+class BadData(TensorherdError):
+    """A checkpoint or a tensor frame is damaged or incomplete."""
+
+    status = "DATA_LOSS"
+
+
+class Overloaded(TensorherdError):
+    """The deployment's queue is full."""
+
+    status = "RESOURCE_EXHAUSTED"
+    retryable = True
+
+
+class Unavailable(TensorherdError):
+    """The coordinator, a worker, a link or the Hub does not answer."""
+
+    status = "UNAVAILABLE"
+    retryable = True
+
+
+def named(kind: str, message: str) -> TensorherdError:
+    """Rebuild an error that crossed the wire as the name of its class."""
+    kinds = {cls.__name__: cls for cls in TensorherdError.__subclasses__()}
+    return kinds.get(kind, TensorherdError)(message)
+
+
+def suggest(word: str, choices: Collection[str]) -> str:
+    """The end of a sentence that refuses `word`."""
+    if nearest := difflib.get_close_matches(word[:100].lower(), choices, n=1, cutoff=0.5):
+        return f"did you mean {nearest[0]!r}?"
+    return f"the choices are {', '.join(sorted(choices)[:40])}." if choices else "there is none."
+
+
+def look_up(kind: str, name: str, known: Mapping[str, T]) -> T:
+    if name not in known:
+        raise NotFound(f"no {kind} is named {name[:80]!r}; {suggest(name, known)}")
+    return known[name]

@@ -1,0 +1,59 @@
+"""The field types of specs and settings, and how their mistakes are reported."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tensorherd.errors import InvalidRequest, TensorherdError, suggest
+from tensorherd.units import Address, parse_duration, parse_size
+
+
+def from_text(parse: Callable[[str], object]) -> BeforeValidator:
+    """Parse a value that came as text, and leave any other to pydantic."""
+    return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", name):
+        raise ValueError(f"{name[:80]!r} is not a name: use a letter or digit, then up to 62 of those or of . _ -")
+    return name
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+Size = Annotated[int, from_text(parse_size), Field(ge=0, lt=2**62)]
+Duration = Annotated[float, from_text(parse_duration), Field(gt=0, le=100 * 365 * 86400)]
+Endpoint = Annotated[Address, from_text(Address.parse)]
+Lowercase = from_text(lambda text: text.strip().lower())
+CommaSeparated = from_text(lambda text: [part.strip() for part in text.split(",") if part.strip()])
+
+
+class Declared(BaseModel):
+    """Fields with defaults and help, from which the flags and the reference are made."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", validate_default=True, allow_inf_nan=False, defer_build=True)
+
+    @classmethod
+    def ordered_fields(cls) -> list[str]:
+        """A class's own fields, then those that it inherits."""
+        return sorted(cls.model_fields, key=lambda key: key not in cls.__annotations__)
+
+    @classmethod
+    def parse(
+        cls,
+        values: Mapping[str, Any],
+        origins: Mapping[str, str] | None = None,
+        error: type[TensorherdError] = InvalidRequest,
+    ) -> Self:
+        """Validate `values`. `origins` says where the user wrote each key."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as invalid:
+            problem = min(invalid.errors(), key=lambda each: each["type"] != "extra_forbidden")
+            key = str(problem["loc"][0]) if problem["loc"] else ""
+            if problem["type"] == "extra_forbidden":
+                cause = f"unknown key {key[:100]!r}; {suggest(key, list(cls.model_fields))}"
+            else:
+                cause = ": ".join(filter(None, (key, problem["msg"].removeprefix("Value error, "))))
+            raise error(": ".join(filter(None, ((origins or {}).get(key), cause)))) from None

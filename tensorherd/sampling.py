@@ -1,0 +1,35 @@
+"""The ranges of sampling values."""
+
+import math
+from collections.abc import Callable
+
+from tensorherd.errors import InvalidRequest
+from tensorherd.v1.inference_pb2 import Sampling
+
+MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+
+_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "max_tokens": (lambda n: n >= 1, "at least 1"),
+    "temperature": (lambda x: 0 <= x <= 100, "from 0 to 100"),
+    "top_k": (lambda n: n >= 0, "at least 0"),
+    "top_p": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
+    "min_p": (lambda x: 0 <= x <= 1, "from 0 to 1"),
+    "repetition_penalty": (lambda x: 0.01 <= x <= 100, "from 0.01 to 100"),
+    "presence_penalty": (lambda x: -2 <= x <= 2, "from -2 to 2"),
+    "frequency_penalty": (lambda x: -2 <= x <= 2, "from -2 to 2"),
+}
+
+
+def check_sampling(sampling: Sampling) -> None:
+    for field, value in sampling.ListFields():
+        if field.name in _RANGES:
+            allows, wording = _RANGES[field.name]
+            if not math.isfinite(value) or not allows(value):
+                raise InvalidRequest(f"{field.name} must be {wording}, not {value:g}")
+    if len(sampling.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in sampling.stop):
+        raise InvalidRequest(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
+
+
+def has_penalty(sampling: Sampling) -> bool:
+    repeats = sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1
+    return repeats or bool(sampling.presence_penalty or sampling.frequency_penalty)

@@ -1,0 +1,146 @@
+"""The daemons' settings: flags over variables over a YAML file over defaults."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from tensorherd.errors import ConfigError
+from tensorherd.fields import CommaSeparated, Declared, Duration, Endpoint, Lowercase, Name, Size, from_text
+from tensorherd.units import Address
+from tensorherd.yamlfile import read_mapping
+
+COORDINATOR_PORT = 7450
+WORKER_PORT = 7451
+HTTP_PORT = 7480
+EVERY_DEVICE = "*"
+
+
+def state_home(kind: str) -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "tensorherd" / kind
+
+
+def _pairs(value: Any) -> Any:
+    """`a=1,b=2` or a list of `a=1` as a mapping."""
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list):
+        return value
+    if not all(isinstance(item, str) and "=" in item for item in items):
+        raise ValueError("expected KEY=VALUE")
+    return {key.strip(): text.strip() for key, _, text in (item.partition("=") for item in items)}
+
+
+def _by_device(value: Any) -> Any:
+    return _pairs(value) if isinstance(value, dict | list) or "=" in str(value) else {EVERY_DEVICE: value}
+
+
+def _check_device(name: str) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise ValueError(f"{name!r} is not cpu, cuda:N or mps")
+    return "cuda:0" if name == "cuda" else name
+
+
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+DeviceName = Annotated[str, Lowercase, AfterValidator(_check_device)]
+Text = Annotated[str, Field(max_length=253, pattern=r"^[^\x00-\x1f\x7f]*$")]
+
+
+class DaemonSettings(Declared):
+    connect_timeout: Duration = Field(5, description="How long a peer may take to accept a connection.")
+    keepalive: Duration = Field(10, description="A connection is pinged this often, and has as long to answer.")
+    reconnect_interval: Duration = Field(0.5, description="The wait before a lost connection is tried again.")
+    stop_timeout: Duration = Field(2, description="How long calls under way may take once the daemon is told to stop.")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], Lowercase] = Field(
+        "info", description="debug, info, warning or error."
+    )
+    exit_with_stdin: bool = Field(False, description="Stop when standard input closes, as when a parent process dies.")
+
+    @classmethod
+    def load(cls, flags: Mapping[str, Any], config: Path | None, environment: Mapping[str, str]) -> Self:
+        config = config or (Path(name) if (name := environment.get("TENSORHERD_CONFIG")) else None)
+        values, origins = read_mapping(config) if config else ({}, {})
+        for key in cls.model_fields:
+            variable = f"TENSORHERD_{key.upper()}"
+            if key in flags:
+                values[key], origins[key] = flags[key], "--" + key.replace("_", "-")
+            elif environment.get(variable):
+                values[key], origins[key] = environment[variable], variable
+        return cls.parse(values, origins, ConfigError)
+
+
+class CoordinatorSettings(DaemonSettings):
+    dir: Folder = Field(
+        default_factory=lambda: state_home("coordinator"),
+        description="Where the state is kept. By default, `~/.local/state/tensorherd/coordinator`.",
+    )
+    listen: Endpoint = Field(Address("0.0.0.0", COORDINATOR_PORT), description="For gRPC. Port 0 picks a free one.")
+    advertise: Annotated[list[Endpoint], CommaSeparated] = Field(
+        default_factory=list, max_length=8, description="Hosts that tokens carry. By default, this host's addresses."
+    )
+    http: Annotated[Endpoint | None, from_text(lambda text: None if text.strip().lower() == "off" else text)] = Field(
+        Address("127.0.0.1", HTTP_PORT), description="For `/healthz` and `/readyz`, or `off`."
+    )
+    login: bool = Field(True, description="Log this user in as admin.")
+    heartbeat_interval: Duration = Field(1, description="How often workers report.")
+    failure_timeout: Duration = Field(5, description="The silence after which a worker has failed.")
+    grace_period: Duration = Field(15, description="After a start, the extra time that workers have to come back.")
+    route_timeout: Duration = Field(15, description="How long a request waits for a replica that is not ready.")
+    profile_timeout: Duration = Field(300, description="How long a worker may take to find and prove a model.")
+    replan_interval: Duration = Field(
+        2, description="How often a replica that lost a host, and fits nowhere, is tried."
+    )
+    join_ttl: Duration = Field(86400, description="How long a join token lasts.")
+    certificate_ttl: Duration = Field(7 * 86400, description="How long a certificate lasts. It is renewed halfway.")
+
+    @model_validator(mode="after")
+    def _silence_outlasts_heartbeats(self) -> Self:
+        if self.failure_timeout < 2 * self.heartbeat_interval:
+            raise ValueError("failure_timeout must be at least twice heartbeat_interval")
+        return self
+
+
+class WorkerSettings(DaemonSettings):
+    join: str | None = Field(None, repr=False, description="A join token, or a file with one. Needed only once.")
+    dir: Folder = Field(
+        default_factory=lambda: state_home("worker"),
+        description="Where the identity is kept. By default, `~/.local/state/tensorherd/worker`.",
+    )
+    name: Name | None = Field(None, description="Unique in the cluster, and fixed on joining. By default, the host's.")
+    listen: Endpoint = Field(
+        Address("0.0.0.0"), description="Without a port, the first free one from 7451. Port 0 picks any free ones."
+    )
+    ports: int = Field(24, ge=2, le=1000, description="The length of the port range: one for the agent and each shard.")
+    advertise: Endpoint | None = Field(
+        None, description="The host that peers dial. By default, the address by which it reaches the coordinator."
+    )
+    device: Annotated[list[DeviceName], CommaSeparated] = Field(
+        default_factory=list, description="cpu, cuda:N or mps. By default, every GPU, or the CPU if there is none."
+    )
+    memory: Annotated[dict[Literal["*"] | DeviceName, Size], BeforeValidator(_by_device)] = Field(
+        default_factory=dict,
+        description="The budget on each device, as `2GiB` or `cpu=8GiB,cuda:0=20GiB`. By default, all that it has.",
+    )
+    threads: int | None = Field(None, ge=1, le=1024, description="For CPU arithmetic. By default, one for each core.")
+    zone: Text = Field("", description="Where the host stands, such as a rack or a room.")
+    label: Annotated[dict[Name, Text], BeforeValidator(_pairs)] = Field(
+        default_factory=dict, max_length=64, description="KEY=VALUE, shown in `status`."
+    )
+    share: Folder | None = Field(None, description="A directory whose folders can be deployed as `share:NAME`.")
+    spare: bool = Field(True, description="Keep a process with torch loaded, so that the next shard starts at once.")
+    hub_timeout: Duration = Field(30, description="How long the Hub may stay silent.")
+    restart_delay: Duration = Field(1, description="The wait before a failed shard starts again. It doubles up to 64x.")
+
+    @property
+    def port_range(self) -> range:
+        """The agent and each shard take the first of these that is free."""
+        first = WORKER_PORT if self.listen.port is None else self.listen.port
+        return range(first, min(first + self.ports, 65536)) if first else range(1)
+
+    @model_validator(mode="after")
+    def _advertises_a_host(self) -> Self:
+        if self.advertise and (self.advertise.port is not None or self.advertise.is_wildcard):
+            raise ValueError("advertise takes one host and no port, since each shard has a port of its own")
+        return self

@@ -1,0 +1,86 @@
+"""What a user asks of the cluster."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.struct_pb2 import Struct
+from pydantic import Field, model_validator
+
+from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Size
+
+PAGE_TOKENS = 16
+DEFAULT_CONTEXT = 8192
+GATHERED_TOKENS = 2**14
+"""The most cached tokens that attention through torch copies out of their pages at once, but for one long sequence."""
+
+Scope = Literal["infer", "operator", "admin", "join"]
+
+
+class Spec(Declared):
+    """Travels and is stored as a protobuf Struct."""
+
+    def to_struct(self) -> Struct:
+        struct = Struct()
+        struct.update(self.model_dump(mode="json", exclude_none=True))
+        return struct
+
+    @classmethod
+    def from_struct(cls, struct: Struct) -> Self:
+        return cls.parse(MessageToDict(struct))
+
+
+class DeploymentSpec(Spec):
+    model: str = Field(min_length=1, max_length=4096, description="`org/name[@revision]` on the Hub, or `share:NAME`.")
+    name: Name = Field(description="What callers ask for. By default, the last part of the model's name.")
+    stages: int | None = Field(
+        None, ge=1, le=1024, description="Devices to cut the layers over. By default, the fastest number that fits."
+    )
+    replicas: int = Field(1, ge=1, le=256, description="Copies of the model that share the requests.")
+    dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Lowercase] = Field(
+        "auto",
+        description="The precision of the arithmetic. `auto` is float32 on a CPU, and the checkpoint's on a GPU.",
+    )
+    nodes: Annotated[list[Name], CommaSeparated] = Field(
+        default_factory=list, max_length=1024, description="Use only these workers."
+    )
+    max_context: int | None = Field(
+        None,
+        ge=2,
+        le=2**24,
+        description="The most tokens in a prompt and its answer. By default, the smaller of the model's and 8192.",
+    )
+    kv_tokens: int | None = Field(
+        None,
+        ge=2,
+        le=2**30,
+        description="Tokens in each replica's KV cache. By default, one to four contexts, as memory allows.",
+    )
+    max_batch: int = Field(64, ge=1, le=4096, description="Requests that a replica runs at once.")
+    max_queue: int = Field(256, ge=0, le=65536, description="Requests that may wait beyond those; more are refused.")
+    step_tokens: int = Field(256, ge=1, le=16384, description="The most tokens in a step. Longer prompts are chunked.")
+    compression: Annotated[str, Lowercase] = Field(
+        "auto", description="The codec between stages: auto, none, lz4, zstd, gzip, planes, or a plug-in's name."
+    )
+    compression_level: int | None = Field(None, description="The codec's level. By default, a fast one.")
+    compression_min_size: Size = Field(4096, description="Smaller tensors are sent as they are.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_after_model(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("name") is None and isinstance(values.get("model"), str):
+            last = re.split(r"[/:]", values["model"].partition("@")[0].rstrip("/"))[-1]
+            return values | {"name": re.sub(r"[^A-Za-z0-9._-]", "-", last).lstrip("._-")[:63] or "model"}
+        return values
+
+    @model_validator(mode="after")
+    def _cache_holds_a_context(self) -> Self:
+        if self.kv_tokens and self.max_context and self.kv_tokens < self.max_context:
+            raise ValueError(f"kv_tokens ({self.kv_tokens}) must be at least max_context ({self.max_context})")
+        return self
+
+
+class TokenSpec(Declared):
+    name: Name
+    scope: Annotated[Scope, Lowercase]
+    ttl: Duration | None = None

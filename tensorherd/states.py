@@ -1,0 +1,25 @@
+"""The states that `status` shows."""
+
+from enum import StrEnum, auto
+
+
+class NodeState(StrEnum):
+    AVAILABLE = auto()
+    BUSY = auto()
+    OFFLINE = auto()
+    FAILED = auto()
+
+
+class ShardState(StrEnum):
+    PENDING = auto()
+    LOADING = auto()
+    READY = auto()
+    FAILED = auto()
+
+
+class DeploymentState(StrEnum):
+    PLANNING = auto()
+    DEPLOYING = auto()
+    READY = auto()
+    DEGRADED = auto()
+    FAILED = auto()

@@ -1,0 +1,84 @@
+"""A model on the Hugging Face Hub, as `HF_ENDPOINT` and `HF_TOKEN` configure it."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import quote
+
+from huggingface_hub import constants, get_session, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
+
+from tensorherd.errors import BadData, InvalidRequest, NotFound, TensorherdError, Unavailable
+from tensorherd.weights.checkpoint import parse_json
+
+ATTEMPTS = 4
+T = TypeVar("T")
+
+
+class HubRepository:
+    """An `Origin` at the commit that `org/name[@revision]` stands for now."""
+
+    def __init__(self, model: str, timeout: float) -> None:
+        self.label, _, revision = model.partition("@")
+        self._timeout = timeout
+        self._sizes: dict[str, int] = {}
+        try:
+            validate_repo_id(self.label)
+        except ValueError:
+            raise InvalidRequest(f"{model[:200]!r} is not a model: give org/name[@revision] or share:NAME") from None
+        if revision in (".", ".."):
+            raise InvalidRequest(f"{revision!r} is not a revision")
+        url = f"{constants.ENDPOINT}/api/models/{self.label}/revision/{quote(revision or 'main', safe='')}"
+        listing = parse_json(self._get(url, {}, model, lambda reply: reply.read()), f"the Hub's page for {model}")
+        self.commit = str(listing.get("sha"))
+        self.names = frozenset(entry["rfilename"] for entry in listing.get("siblings", ()))
+
+    def size(self, name: str) -> int:
+        if name not in self._sizes:
+            self.read(name, 0, 1)
+        return self._sizes[name]
+
+    def read(self, name: str, start: int, stop: int) -> bytes:
+        def body(reply: Any) -> bytes:
+            if reply.status_code == 416:
+                self._sizes.setdefault(name, 0)
+                return b""
+            if match := re.fullmatch(rf"bytes {start}-\d+/(\d+)", reply.headers.get("content-range", "")):
+                self._sizes[name] = int(match[1])
+                return bytes(reply.read())
+            # A server may answer a range with the whole file. That is tolerable only for a file's start.
+            if reply.status_code != 200 or start:
+                raise BadData(f"the Hub does not serve byte ranges of {self.label}'s {name}")
+            if "content-length" not in reply.headers:
+                whole = bytes(reply.read())
+                self._sizes[name] = len(whole)
+                return whole[:stop]
+            self._sizes[name] = int(reply.headers["content-length"])
+            return bytes(next(reply.iter_bytes(stop), b""))
+
+        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+        return self._get(hf_hub_url(self.label, name, revision=self.commit), headers, f"{self.label}'s {name}", body)
+
+    def _get(self, url: str, headers: dict[str, str], what: str, body: Callable[[Any], T]) -> T:
+        for attempt in range(ATTEMPTS):
+            time.sleep(0.25 * (2**attempt - 1))
+            try:
+                with get_session().stream(
+                    "GET", url, headers=build_hf_headers() | headers, timeout=self._timeout, follow_redirects=True
+                ) as reply:
+                    if reply.status_code in (401, 403, 404):
+                        raise NotFound(
+                            f"{what} is not on the Hub (HTTP {reply.status_code}). Check the name and revision; "
+                            "a private or gated model needs HF_TOKEN in each worker's environment."
+                        )
+                    if reply.status_code < 300 or reply.status_code == 416:
+                        return body(reply)
+                    problem = f"HTTP {reply.status_code}"
+            except TensorherdError:
+                raise
+            except Exception as error:  # The HTTP library differs between releases of huggingface_hub.
+                problem = type(error).__name__
+                if "Timeout" in problem or "Offline" in problem:
+                    break
+        raise Unavailable(f"cannot fetch {what} from the Hub ({problem})")

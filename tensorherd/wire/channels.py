@@ -1,0 +1,100 @@
+"""Dialling coordinators and workers."""
+
+import socket
+import ssl
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import dataclass
+from typing import Any
+
+import grpc
+
+from tensorherd.errors import TensorherdError, Unauthenticated, Unavailable
+from tensorherd.tokens import Token
+from tensorherd.units import Address
+from tensorherd.wire.certificates import COORDINATOR, Credentials, holder_name, pinned_authority
+
+MAX_MESSAGE_BYTES = 4 * 2**20
+CLIENT_KEEPALIVE = 20
+Options = list[tuple[str, Any]]
+
+
+def keepalive_options(seconds: float) -> Options:
+    """Without `ping_timeout_ms`, a frozen peer takes a minute to notice."""
+    names = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
+    return [
+        *((name, min(int(seconds * 1000), 2**31 - 1)) for name in names),
+        ("grpc.http2.max_pings_without_data", 0),
+        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ]
+
+
+def _dial_options(name: str, keepalive: float) -> Options:
+    return [
+        *keepalive_options(keepalive),
+        ("grpc.ssl_target_name_override", name),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.initial_reconnect_backoff_ms", 200),
+        ("grpc.max_reconnect_backoff_ms", 1000),
+        # Otherwise a new channel inherits the connection, and the back-off, of an old one.
+        ("grpc.use_local_subchannel_pool", 1),
+    ]
+
+
+def worker_channel(address: str, node_id: str, credentials: Credentials, keepalive: float) -> grpc.aio.Channel:
+    """Mutual TLS to exactly that worker."""
+    tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
+    return grpc.aio.secure_channel(f"dns:///{address}", tls, _dial_options(holder_name("worker", node_id), keepalive))
+
+
+@dataclass(frozen=True)
+class Contact:
+    """A coordinator that showed the CA which a token pins."""
+
+    token: Token
+    address: Address
+    authority: bytes
+    local_host: str
+    """The address from which this host reaches it."""
+
+    def dial(self, keepalive: float) -> tuple[str, grpc.ChannelCredentials, Options]:
+        """The arguments of `secure_channel`, blocking or not."""
+        tls = grpc.ssl_channel_credentials(self.authority)
+        return f"dns:///{self.address}", tls, _dial_options(COORDINATOR, keepalive)
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        return (("authorization", f"Bearer {self.token.encode()}"),)
+
+
+def contact(token: Token, timeout: float) -> Contact:
+    """Try all of a token's addresses at once. No secret is sent until gRPC has verified the server against the CA."""
+    pool = ThreadPoolExecutor(len(token.addresses))
+    problems: list[TensorherdError] = []
+    try:
+        for attempt in as_completed(pool.submit(_greet, token, address, timeout) for address in token.addresses):
+            try:
+                return attempt.result()
+            except TensorherdError as problem:
+                problems.append(problem)
+    finally:
+        pool.shutdown(wait=False)
+    raise type(min(problems, key=lambda problem: problem.retryable))("; ".join(map(str, problems)))
+
+
+def _greet(token: Token, address: Address, timeout: float) -> Contact:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+    context.set_alpn_protocols(["h2"])
+    try:
+        with (
+            socket.create_connection((address.host, address.port), timeout) as plain,
+            context.wrap_socket(plain) as connection,
+        ):
+            leaf, local_host = connection.getpeercert(binary_form=True), connection.getsockname()[0]
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Unavailable(f"no coordinator answers at {address} ({cause})") from None
+    authority = pinned_authority(leaf or b"", token.pin)
+    if authority is None:
+        raise Unauthenticated(f"the token is for another cluster than the one at {address}")
+    return Contact(token, address, authority, local_host)

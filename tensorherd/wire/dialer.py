@@ -1,0 +1,65 @@
+"""Keeps one stream to a worker open, and says why when it cannot."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+import grpc
+
+from tensorherd.errors import TensorherdError, Unavailable
+from tensorherd.settings import DaemonSettings
+from tensorherd.tasks import wait_for_event
+from tensorherd.v1.node_pb2 import Peer
+from tensorherd.wire.certificates import Credentials
+from tensorherd.wire.channels import worker_channel
+
+Opener = Callable[[grpc.aio.Channel], Awaitable[Callable[[], Awaitable[None]]]]
+"""Opens the stream, and returns what uses it until it breaks."""
+
+
+class Dialer:
+    def __init__(
+        self, caller: str, settings: DaemonSettings, credentials: Callable[[], Credentials], changed: Callable[[], None]
+    ) -> None:
+        self._caller, self._settings, self._credentials, self._changed = caller, settings, credentials, changed
+        self._peer, self._moved = Peer(), asyncio.Event()
+        self.connected = False
+        self.problem: TensorherdError | None = None
+        """Set once one address has failed for the whole of `connect_timeout`."""
+
+    def aim(self, peer: Peer) -> None:
+        """An address that the coordinator has not learnt again yet is no reason to drop the one that works."""
+        if peer.address and peer != self._peer:
+            self._peer = peer
+            self._moved.set()
+
+    async def run(self, open_stream: Opener) -> None:
+        await self._moved.wait()
+        while True:
+            if self._moved.is_set():
+                self._moved.clear()
+                self._report(False, None)
+                failing_since = time.monotonic()
+            peer = self._peer
+            try:
+                async with worker_channel(
+                    peer.address, peer.id, self._credentials(), self._settings.keepalive
+                ) as channel:
+                    use = await open_stream(channel)
+                    self._report(True, None)
+                    await use()
+            except TensorherdError as error:
+                if self.connected:
+                    failing_since = time.monotonic()
+                problem = Unavailable(
+                    f"{self._caller} cannot reach {peer.name} at {peer.address}: {error}. "
+                    f"Open that port between them, or give {peer.name} another --advertise."
+                )
+                self._report(
+                    False, problem if time.monotonic() - failing_since >= self._settings.connect_timeout else None
+                )
+            await wait_for_event(self._moved, self._settings.reconnect_interval)
+
+    def _report(self, connected: bool, problem: TensorherdError | None) -> None:
+        self.connected, self.problem = connected, problem
+        self._changed()

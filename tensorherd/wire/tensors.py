@@ -1,0 +1,56 @@
+"""torch tensors as bytes and back, bit for bit."""
+
+import warnings
+from collections.abc import Sequence
+
+import torch
+
+from tensorherd.errors import BadData, InvalidRequest
+from tensorherd.v1.link_pb2 import Tensor
+from tensorherd.wire.codecs import Bytes, decompress
+from tensorherd.wire.compression import Compression
+from tensorherd.wire.dtypes import DTYPES, tensor_bytes
+
+MAX_TENSOR_BYTES = 2**30
+
+# `from_bytes` copies whatever is read-only before anyone can write to it.
+warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPES:
+        raise InvalidRequest(f"tensors of {dtype} are not supported")
+    return name
+
+
+def to_bytes(tensor: torch.Tensor) -> memoryview:
+    """Row-major bytes, shared with the tensor where its layout allows."""
+    if tensor.layout != torch.strided or tensor.is_meta:
+        raise InvalidRequest("sparse and meta tensors are not supported")
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()
+    # A contiguous tensor of at most one element may have any strides, and `view` objects to them.
+    return flat.as_strided((flat.numel(),), (1,)).view(torch.uint8).numpy().data
+
+
+def from_bytes(data: Bytes, dtype: str, shape: Sequence[int]) -> torch.Tensor:
+    """Shares memory with `data` if that is writable."""
+    kind = getattr(torch, dtype)
+    if not len(data):
+        return torch.empty(tuple(shape), dtype=kind)
+    flat = torch.frombuffer(data, dtype=torch.uint8)
+    return (flat.clone() if memoryview(data).readonly else flat).view(kind).reshape(tuple(shape))
+
+
+def encode(tensor: torch.Tensor, compression: Compression, rate: float) -> Tensor:
+    dtype = dtype_name(tensor.dtype)
+    codec, payload = compression.apply(to_bytes(tensor), dtype, rate)
+    return Tensor(dtype=dtype, shape=tensor.shape, codec=codec, data=payload)
+
+
+def decode(message: Tensor) -> torch.Tensor:
+    size = tensor_bytes(message.dtype, message.shape)
+    if size > MAX_TENSOR_BYTES:
+        raise BadData(f"a tensor frame declares {size} bytes; the limit is {MAX_TENSOR_BYTES}")
+    data = decompress(message.codec, message.data, DTYPES[message.dtype].width, size)
+    return from_bytes(data, message.dtype, message.shape)

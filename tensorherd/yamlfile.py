@@ -1,0 +1,71 @@
+"""Reads YAML with every scalar left as text, so that `no`, `1.10` and `007` stay as written."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from tensorherd.errors import ConfigError
+
+MAX_BYTES = 2**18
+MAX_DEPTH = 16
+
+
+def read_mapping(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return the file's keys in snake case with their values, and where each key stands. Empty values are left out."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise ConfigError(f"{path} is larger than {MAX_BYTES // 1024} KiB")
+        _check_shape(data)
+        root = yaml.compose(data, yaml.SafeLoader)
+        if root is None or _is_null(root):
+            return {}, {}
+        if not isinstance(root, yaml.MappingNode):
+            raise _problem("expected lines of the form `key: value`", root.start_mark)
+        for key, _ in root.value:
+            if isinstance(key.value, str):
+                key.value = key.value.lower().replace("-", "_")
+        return _plain(root), {key.value: f"{path}, line {key.start_mark.line + 1}" for key, _ in root.value}
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        # The library's own message quotes the line, which may hold a token.
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text: {error.reason} at byte {error.position}") from None
+
+
+def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
+    return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
+
+
+def _check_shape(data: bytes) -> None:
+    depth = 0
+    for event in yaml.parse(data, yaml.SafeLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise _problem(f"nested more than {MAX_DEPTH} deep", event.start_mark)
+        if isinstance(event, yaml.AliasEvent):
+            raise _problem("aliases are not supported; write the value out", event.start_mark)
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _plain(node: yaml.Node) -> Any:
+    if isinstance(node, yaml.ScalarNode):
+        return node.value
+    if isinstance(node, yaml.SequenceNode):
+        return [_plain(item) for item in node.value]
+    seen = set()
+    for key, _ in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise _problem("a key must be plain text", key.start_mark)
+        if key.value in seen:
+            raise _problem(f"the key {key.value!r} appears twice", key.start_mark)
+        seen.add(key.value)
+    return {key.value: _plain(value) for key, value in node.value if not _is_null(value)}

@@ -1,0 +1,1 @@
+"""The worker daemon: an agent, and a process for each shard."""

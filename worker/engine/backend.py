@@ -1,0 +1,55 @@
+"""What differs between devices: how a matrix is kept and multiplied, and how the KV cache is."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from tensorherd.worker.engine.batch import Batch
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """One call of attention, as the model made it."""
+
+    kv_heads: int
+    key_size: int
+    value_size: int
+    window: int
+    """How many tokens a query sees, itself included. 0 is all."""
+
+
+class Matrix(Protocol):
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None, live: torch.Tensor | None = None) -> torch.Tensor:
+        """x [..., inputs] to [..., outputs]. Rows from `live[0]` on are padding."""
+
+    def rows(self, indices: torch.Tensor) -> torch.Tensor:
+        """As an embedding: [...] to [..., inputs]."""
+
+
+class Pages(Protocol):
+    """The KV cache of one attention call."""
+
+    def attend(
+        self,
+        batch: Batch,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        scale: float,
+        cap: float,
+        sinks: torch.Tensor | None,
+    ) -> torch.Tensor:
+        """Store the new keys and values, and attend. [1, heads, tokens, size] each, to [1, tokens, heads, size]."""
+
+
+class Backend(Protocol):
+    device: torch.device
+    dtype: torch.dtype
+    records: bool
+    """Whether steps are recorded and replayed."""
+
+    def matrix(self, weight: torch.Tensor) -> Matrix:
+        """Take [outputs, inputs], in the checkpoint's dtype."""
+
+    def pages(self, shape: AttentionShape, count: int) -> Pages: ...

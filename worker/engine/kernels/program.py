@@ -1,0 +1,69 @@
+"""Runs a list of instructions in one call, without the GIL."""
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+
+from tensorherd.worker.engine.kernels import attention, elementwise, matmul
+from tensorherd.worker.engine.kernels.vectors import Instruction, Opcode, kernel
+
+FIELDS = 24
+
+
+@kernel
+def _execute(instruction: Any, part: Any, parts: int, scratch: Any) -> None:
+    opcode = instruction[0]
+    if opcode == Opcode.MATMUL:
+        matmul.matmul(instruction, part, parts, scratch)
+    elif opcode == Opcode.STORE_KV:
+        attention.store_kv(instruction, part, parts)
+    elif opcode == Opcode.ATTEND:
+        attention.attend(instruction, part, parts, scratch)
+    elif opcode == Opcode.RMS_NORM:
+        elementwise.rms_norm(instruction, part, parts)
+    elif opcode == Opcode.ROTATE:
+        elementwise.rotate(instruction, part, parts)
+    elif opcode == Opcode.ADD:
+        elementwise.add(instruction, part, parts)
+    elif opcode == Opcode.GATED_SILU:
+        elementwise.gated_silu(instruction, part, parts)
+
+
+def _compile(sources: str) -> Any:
+    # numba's disk cache watches this file alone, but its key includes what the function closes over.
+    @numba.njit("void(int64[:, ::1], int64, int64)", nogil=True, parallel=True, cache=True)  # type: ignore[untyped-decorator]
+    def run(instructions: Any, scratch_floats: int, threads: int) -> None:
+        assert len(sources)
+        scratch = np.empty((threads, scratch_floats), np.float32)
+        start = np.int64(scratch.ctypes.data)
+        for index in range(len(instructions)):
+            instruction = instructions[index]
+            if threads == 1:
+                _execute(instruction, np.int64(0), threads, start)
+            else:
+                for part in numba.prange(threads):
+                    _execute(instruction, np.int64(part), threads, start + 4 * np.int64(part) * scratch_floats)
+        scratch[0, 0] = 0  # Keeps it allocated until here.
+
+    return run
+
+
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_run = _compile(hashlib.sha256(_SOURCES).hexdigest())
+
+
+class Program:
+    """The tensors that its instructions address must outlive it."""
+
+    def __init__(self, instructions: Sequence[Instruction]) -> None:
+        self._table = np.array([each + [0] * (FIELDS - len(each)) for each in instructions], np.int64)
+        needs = [attention.scratch_floats(each) for each in instructions if each[0] == Opcode.ATTEND]
+        self._scratch_floats = max([matmul.ROWS * matmul.COLUMNS, *needs])
+
+    def __call__(self) -> None:
+        _run(self._table, self._scratch_floats, torch.get_num_threads())

@@ -1,0 +1,90 @@
+"""Picks tokens from logits. Randomness is a function of the seed, the position and the token, so it has no state."""
+
+import math
+from collections import Counter
+from typing import Any
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorherd.sampling import has_penalty
+from tensorherd.v1.shard_pb2 import SamplerSetup
+
+Floats = NDArray[np.float32]
+NOT_FINITE = -1
+
+
+@numba.njit("uint64(uint64, int64)", cache=True)  # type: ignore[untyped-decorator]
+def _mix(state: Any, counter: Any) -> Any:
+    """SplitMix64."""
+    z = state + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+@numba.njit("int64(float32[::1], float32, int64, int64)", cache=True, nogil=True)  # type: ignore[untyped-decorator]
+def _race(weights: Any, floor: Any, seed: Any, position: Any) -> int:
+    """Each token draws an exponential waiting time at the rate of its weight, and the first to arrive wins.
+
+    Unlike a walk along the cumulative sum, a rounding error in one logit rarely changes the winner.
+    """
+    state = _mix(_mix(np.uint64(seed), 0), position)
+    winner, best = 0, 0.0
+    for token in range(len(weights)):
+        if weights[token] >= floor:
+            uniform = (np.float64(_mix(state, token) >> np.uint64(12)) + 0.5) * 2.0**-52
+            # The time is at least `uniform`, which spares nearly every logarithm.
+            if weights[token] > best * uniform:
+                speed = weights[token] / -math.log1p(-uniform)
+                if speed > best:
+                    winner, best = token, speed
+    return winner
+
+
+class Sampler:
+    """For one sequence. Penalties, temperature, top-k, top-p and min-p apply in that order, as in transformers."""
+
+    def __init__(self, setup: SamplerSetup) -> None:
+        self._sampling = setup.sampling
+        self._penalises = has_penalty(setup.sampling)
+        self._seen, self._answered = {*setup.prompt, *setup.answer}, Counter(setup.answer)
+
+    def sample(self, logits: Floats, position: int) -> tuple[int, float]:
+        """Return the token for `position`, and its logprob if that was asked for."""
+        top = logits.max()
+        if not np.isfinite(top):
+            return NOT_FINITE, 0.0
+        scores = self._penalised(logits) if self._penalises else logits
+        token = self._draw(scores, position) if self._sampling.temperature else int(scores.argmax())
+        if self._penalises:
+            self._seen.add(token)
+            self._answered[token] += 1
+        if not self._sampling.logprobs:
+            return token, 0.0
+        return token, float(logits[token] - top) - math.log(np.exp(logits - top).sum())
+
+    def _penalised(self, logits: Floats) -> Floats:
+        sampling, scores = self._sampling, logits.copy()
+        if penalty := sampling.repetition_penalty:
+            seen = np.fromiter(self._seen, np.int64)
+            scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
+        counts = np.fromiter(self._answered.values(), np.float32)
+        scores[np.fromiter(self._answered, np.int64)] -= counts * sampling.frequency_penalty + sampling.presence_penalty
+        return scores
+
+    def _draw(self, scores: Floats, position: int) -> int:
+        sampling = self._sampling
+        weights = np.exp((scores - scores.max()) / np.float32(max(sampling.temperature, 1e-20)))
+        kept, floor = weights, np.float32(0)
+        if 0 < sampling.top_k < len(weights):
+            kept = np.partition(weights, -sampling.top_k)[-sampling.top_k :]
+            floor = kept[0]
+        if 0 < sampling.top_p < 1:
+            total = kept.sum(dtype=np.float64)
+            # All the tokens below this, together, weigh less than what top-p leaves out.
+            ranked = np.sort(kept[kept >= min((1 - sampling.top_p) * total / len(kept), 1)])[::-1]
+            reached = np.searchsorted(ranked.cumsum(dtype=np.float64), sampling.top_p * total)
+            floor = ranked[min(int(reached), len(ranked) - 1)]
+        return int(_race(weights, max(floor, np.float32(sampling.min_p)), sampling.seed, position))

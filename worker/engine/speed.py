@@ -1,0 +1,68 @@
+"""Finds this host's devices, and measures them with the products that serving uses."""
+
+import math
+import platform
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import torch
+
+from tensorherd.errors import ConfigError
+from tensorherd.v1.node_pb2 import Device
+from tensorherd.worker.engine.stage import choose_backend
+
+_INPUTS, _BATCH, _TRIES = 1024, 64, 9
+
+
+def measure(names: Sequence[str]) -> list[Device]:
+    """Measure the named devices: by default every GPU, or the CPU if there is none. The agent adds the CPU's memory."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] + ["mps"] * torch.backends.mps.is_available()
+    if absent := sorted({*names} - {"cpu", *gpus}):
+        raise ConfigError(
+            f"torch {torch.__version__} finds no device {absent[0]}; it finds {', '.join(['cpu', *gpus])}"
+        )
+    return [_measured(name) for name in dict.fromkeys(names or gpus or ["cpu"])]
+
+
+def _measured(name: str) -> Device:
+    device = Device(name=name)
+    if name == "cpu":
+        device.description = (
+            f"{processor_name()}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
+        )
+    elif name == "mps":
+        device.description, device.memory_bytes = "Apple GPU", torch.mps.recommended_max_memory()
+    else:
+        properties = torch.cuda.get_device_properties(name)
+        device.description, device.memory_bytes = properties.name, properties.total_memory
+        device.uuid = f"GPU-{properties.uuid}"
+    backend = choose_backend(name, "float32" if name == "cpu" else "float16")
+    # Together the matrices are larger than a CPU's caches, as a model is.
+    outputs, count = (4096, 16) if name == "cpu" else (2**17, 2)
+    weight = torch.rand(outputs, _INPUTS).to(torch.bfloat16)
+    matrices = [backend.matrix(weight) for _ in range(count)]
+    x = torch.rand(_BATCH, _INPUTS).to(backend.device, backend.dtype)
+    # Reading a value back waits for a GPU to finish.
+    device.bandwidth = (
+        count * weight.nbytes / _best(lambda: [m.multiply(x[:1], None) for m in matrices][-1][0, 0].item())
+    )
+    device.flops = 2 * _BATCH * weight.numel() / _best(lambda: matrices[0].multiply(x, None)[0, 0].item())
+    return device
+
+
+def _best(work: Callable[[], object]) -> float:
+    """The least time, since whatever else runs on the host now is no property of the device."""
+    best = math.inf
+    for _ in range(_TRIES):
+        start = time.perf_counter()
+        work()
+        best = min(best, time.perf_counter() - start)
+        time.sleep(0.02)  # A thread that has just slept is the last to be preempted.
+    return best
+
+
+def processor_name() -> str:
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return names[0].partition(":")[2].strip() if names else platform.machine()

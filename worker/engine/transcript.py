@@ -1,0 +1,44 @@
+"""Turns an answer's tokens into text as they come."""
+
+from collections.abc import Callable, Sequence
+
+_INCOMPLETE = "\ufffd"
+_CONTEXT_TOKENS = 4
+
+
+class Transcript:
+    """Text is held back while it ends inside a character, or in what may become a stop string.
+
+    A token's text can depend on the one before, so each is decoded after a few earlier ones.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int], stops: Sequence[str]) -> None:
+        self._decode, self._stops = decode, list(stops)
+        self._window = list(context[-_CONTEXT_TOKENS:])
+        self._known = len(self._window)
+        """Tokens of the window that were there before the present run of unsettled ones."""
+        self._shown = len(decode(self._window).removesuffix(_INCOMPLETE))
+        """Characters of the window's text that have been taken."""
+        self._held = ""
+        self.stopped = False
+
+    def add(self, token: int | None, *, last: bool = False) -> str:
+        """Return the text that is now certain. `token` is None for one that is not to be shown."""
+        self._window += [] if token is None else [token]
+        text = self._decode(self._window)
+        settled = text if last else text.rstrip(_INCOMPLETE)
+        self._held += settled[self._shown :]
+        fresh, self._shown = len(settled) > self._shown, max(self._shown, len(settled))
+        if fresh and settled == text:
+            self._window = self._window[self._known :]
+            self._known, self._shown = len(self._window), len(self._decode(self._window))
+        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+            self.stopped = True
+            return self._held[: min(found)]
+        kept = 0 if last else max(map(self._overlap, self._stops), default=0)
+        certain, self._held = self._held[: len(self._held) - kept], self._held[len(self._held) - kept :]
+        return certain
+
+    def _overlap(self, stop: str) -> int:
+        longest = min(len(stop) - 1, len(self._held))
+        return next((size for size in range(longest, 0, -1) if self._held.endswith(stop[:size])), 0)

@@ -1,0 +1,139 @@
+"""A worker's dealings with the coordinator: joining, renewing its certificate, and the stream of heartbeats."""
+
+import asyncio
+import contextlib
+import logging
+import re
+import secrets
+import socket
+import time
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING
+
+import grpc
+
+from tensorherd.errors import AlreadyExists, ConfigError, TensorherdError, Unauthenticated
+from tensorherd.settings import WorkerSettings
+from tensorherd.tasks import run_together, wait_for_event
+from tensorherd.tokens import Token
+from tensorherd.v1.node_pb2 import Assignment, Epoch, Heartbeat, JoinRequest, RenewRequest
+from tensorherd.v1.node_pb2_grpc import MembershipStub
+from tensorherd.wire.certificates import new_key, signing_request
+from tensorherd.wire.channels import Contact, contact
+from tensorherd.wire.link import Stream
+from tensorherd.wire.status import calling
+from tensorherd.worker.identity import Identity, IdentityFile
+
+if TYPE_CHECKING:
+    from tensorherd.v1.node_pb2_grpc import MembershipAsyncStub
+
+log = logging.getLogger(__name__)
+
+
+def is_current(epoch: Epoch, obeyed: Epoch | None) -> bool:
+    if obeyed is None:
+        return True
+    return epoch.cluster == obeyed.cluster and (epoch.term, epoch.counter) >= (obeyed.term, obeyed.counter)
+
+
+class Membership:
+    def __init__(self, settings: WorkerSettings) -> None:
+        self._settings, self.identity = settings, IdentityFile(settings.dir)
+        self._run = secrets.token_hex(8)
+        self._epoch: Epoch | None = None
+        self._interval = 1.0
+        self.changed = asyncio.Event()
+        """Set it to send a heartbeat now."""
+
+    async def join(self) -> str:
+        """Return the worker's name. One that has joined needs neither a token nor the coordinator for this."""
+        known = self.identity.read() if self.identity.path.exists() else None
+        if known and known.token:
+            self._check_unchanged(known)
+            return known.name
+        if not self._settings.join:
+            raise ConfigError(f"{self._settings.dir} has not joined a cluster yet; give --join TOKEN")
+        name = self._settings.name or re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname())[:63]
+        identity = Identity(name=name, key=known.key if known else new_key())
+        self.identity.write(identity)
+        async with self._connected(Token.given(self._settings.join)) as (stub, reached):
+            request = JoinRequest(name=name, signing_request=signing_request(identity.key))
+            reply = await stub.Join(request, metadata=reached.metadata, timeout=self._settings.connect_timeout)
+        identity.token = Token(reached.token.addresses, reached.token.pin, Token.parse(reply.token).secret).encode()
+        identity.authority, identity.certificate = reached.authority, reply.certificate.pem
+        self.identity.write(identity)
+        return name
+
+    async def run(self, describe: Callable[[], Heartbeat], obey: Callable[[Assignment], None]) -> None:
+        """Stay attached. Shards keep running while the coordinator is away, and only its refusal ends this."""
+        token, last_problem = Token.parse(self.identity.read().token), ""
+        while True:
+            reached = None
+            try:
+                async with self._connected(token) as (stub, reached):
+                    await self._renew_if_due(stub, reached)
+                    stream, last_problem = Stream(stub.Attach(metadata=reached.metadata), "the coordinator"), ""
+                    beating = self._beat(stream, describe, self._own_host(reached))
+                    await run_together(self._follow(stream, obey), beating, self._keep_renewing(stub, reached))
+            except AlreadyExists:
+                raise
+            except TensorherdError as error:
+                # Only our own coordinator's refusal counts, not a stranger's at its address.
+                if isinstance(error, Unauthenticated) and reached:
+                    self.identity.path.replace(self.identity.path.with_suffix(".removed"))
+                    raise Unauthenticated("this worker was removed from the cluster; it may --join again") from None
+                if str(error) != last_problem:
+                    log.warning("%s; trying again", last_problem := str(error))
+            await asyncio.sleep(self._settings.reconnect_interval)
+
+    def _own_host(self, reached: Contact) -> str:
+        listen = self._settings.advertise or self._settings.listen
+        return reached.local_host if listen.is_wildcard else listen.host
+
+    def _check_unchanged(self, known: Identity) -> None:
+        where, settings = self._settings.dir, self._settings
+        if settings.name not in (None, known.name):
+            raise ConfigError(f"{where} has joined as {known.name}; give {settings.name} its own --dir")
+        with contextlib.suppress(Unauthenticated):  # A token's file may be gone once it has been used.
+            if settings.join and Token.given(settings.join).pin != Token.parse(known.token).pin:
+                raise ConfigError(f"{where} belongs to another cluster than this token; give it another --dir")
+
+    @contextlib.asynccontextmanager
+    async def _connected(self, token: Token) -> AsyncIterator[tuple["MembershipAsyncStub", Contact]]:
+        reached = await asyncio.to_thread(contact, token, self._settings.connect_timeout)
+        async with grpc.aio.secure_channel(*reached.dial(self._settings.keepalive)) as channel:
+            with calling(f"the coordinator at {reached.address}"):
+                yield MembershipStub(channel), reached
+
+    async def _beat(self, stream: Stream, describe: Callable[[], Heartbeat], host: str) -> None:
+        while True:
+            self.changed.clear()
+            heartbeat = describe()
+            heartbeat.run, heartbeat.host = self._run, host
+            await stream.write(heartbeat)
+            await wait_for_event(self.changed, self._interval)
+
+    async def _follow(self, stream: Stream, obey: Callable[[Assignment], None]) -> None:
+        while True:
+            assignment: Assignment = await stream.read()
+            if not is_current(assignment.epoch, self._epoch):
+                log.warning("refused an assignment of term %d, which is out of date", assignment.epoch.term)
+                continue
+            if self._interval != assignment.heartbeat_seconds:
+                self.changed.set()
+            self._epoch, self._interval = assignment.epoch, assignment.heartbeat_seconds
+            obey(assignment)
+
+    async def _keep_renewing(self, stub: "MembershipAsyncStub", reached: Contact) -> None:
+        while True:
+            # A host that was suspended has slept through longer than any timer says.
+            await asyncio.sleep(min(max(self.identity.credentials().renew_at - time.time(), 0.5), 60))
+            await self._renew_if_due(stub, reached)
+
+    async def _renew_if_due(self, stub: "MembershipAsyncStub", reached: Contact) -> None:
+        if time.time() >= self.identity.credentials().renew_at:
+            identity = self.identity.read()
+            request = RenewRequest(signing_request=signing_request(identity.key))
+            renewed = await stub.Renew(request, metadata=reached.metadata, timeout=self._settings.connect_timeout)
+            identity.certificate = renewed.pem
+            await asyncio.to_thread(self.identity.write, identity)

@@ -1,0 +1,128 @@
+"""Wires one shard together: its port, its links, its compute thread, and its reports to the agent."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+
+from tensorherd.errors import PermissionDenied
+from tensorherd.settings import WorkerSettings
+from tensorherd.specs import DeploymentSpec
+from tensorherd.states import ShardState
+from tensorherd.tasks import run_together, wait_for_event
+from tensorherd.v1.link_pb2 import Frame, Parcel, Receipt
+from tensorherd.v1.link_pb2_grpc import add_LinkServicer_to_server
+from tensorherd.v1.node_pb2 import ShardAssignment, ShardReport
+from tensorherd.v1.shard_pb2 import Answers, Order, Step
+from tensorherd.v1.shard_pb2_grpc import add_ReplicaServicer_to_server
+from tensorherd.wire.certificates import COORDINATOR, holder_name
+from tensorherd.wire.dialer import Dialer
+from tensorherd.wire.link import PURPOSE_KEY, receive
+from tensorherd.wire.server import REFLECTION, Call, Context, Server
+from tensorherd.wire.status import to_message
+from tensorherd.worker.engine.scheduler import Scheduler
+from tensorherd.worker.identity import IdentityFile
+from tensorherd.worker.origins import open_model
+from tensorherd.worker.shard.compute import Compute, ComputeThread
+from tensorherd.worker.shard.front import Front
+from tensorherd.worker.shard.ring import Inlet, Outlet
+
+LINK, REPLICA = "tensorherd.v1.Link", "tensorherd.v1.Replica"
+REPORT_SECONDS = 0.2
+
+
+class Shard:
+    def __init__(self, assignment: ShardAssignment, settings: WorkerSettings, thread: ComputeThread) -> None:
+        self._assignment, self._settings, self._thread = assignment, settings, thread
+        spec, identity = DeploymentSpec.from_struct(assignment.spec), IdentityFile(settings.dir)
+        self._compute = Compute(assignment, spec)
+        self._changed = asyncio.Event()
+        self._crash: asyncio.Future[None] = asyncio.Future()
+        self._loaded = False
+        self._outlet = Outlet(assignment.replica, settings.connect_timeout)
+        self._inlet = Inlet(self._process, self._outlet.send)
+        self._dialer = Dialer(identity.read().name, settings, identity.credentials, self._changed.set)
+        self._server = Server(settings, self._guard, identity.credentials, mutual=True)
+        self._front: Front | None = None
+        if assignment.stage == 0:
+            scheduler = Scheduler(self._compute.limits, assignment.stages)
+            self._front = Front(spec, scheduler, lambda step: self._process(Parcel(header=step.SerializeToString())))
+        self.update(assignment)
+
+    def update(self, assignment: ShardAssignment) -> None:
+        self._assignment = assignment
+        self._dialer.aim(assignment.next)
+
+    async def run(self, report: Callable[[ShardReport], None]) -> None:
+        """Runs until something fails. Links open while the weights load, so a closed port shows at once."""
+        add_LinkServicer_to_server(self, self._server.grpc)  # type: ignore[arg-type]
+        if self._front:
+            add_ReplicaServicer_to_server(self, self._server.grpc)  # type: ignore[arg-type]
+        port = self._server.listen(self._settings.listen.host, self._settings.port_range)
+        loading = self._thread.submit(self._compute.load, lambda: open_model(self._assignment.model, self._settings))
+        await self._server.start(LINK, *[REPLICA] * bool(self._front))
+
+        async def work() -> None:
+            prompts = await loading
+            if self._front and prompts:
+                self._front.prompts.set_result(prompts)
+                self._front.reset()
+            self._loaded = True
+            self._changed.set()
+            await self._crash
+
+        await run_together(work(), self._dialer.run(self._outlet.open), self._keep_reporting(port, report))
+
+    def Open(self, frames: AsyncIterator[Frame], _: Context) -> AsyncIterator[Receipt]:
+        return receive(frames, self._returned if self._front else self._inlet.deliver)
+
+    def Serve(self, orders: AsyncIterator[Order], _: Context) -> AsyncIterator[Answers]:
+        assert self._front
+        return self._front.serve(orders)
+
+    def _guard(self, call: Call) -> Callable[[], None]:
+        def check() -> None:
+            allowed = holder_name("worker", self._assignment.previous.id) if call.service == LINK else COORDINATOR
+            ours = call.service == REFLECTION or call.metadata.get(PURPOSE_KEY) == self._assignment.replica
+            if call.holder != allowed or not ours:
+                raise PermissionDenied("this port serves another ring")
+
+        return check
+
+    def _process(self, parcel: Parcel) -> None:
+        self._thread.submit(self._compute.process, parcel, self._outlet.rate).add_done_callback(self._processed)
+
+    def _processed(self, done: asyncio.Future[Parcel]) -> None:
+        try:
+            (self._returned if self._assignment.stages == 1 else self._outlet.send)(done.result())
+        except Exception as error:
+            if not self._crash.done():
+                self._crash.set_exception(error)
+
+    def _returned(self, parcel: Parcel) -> None:
+        assert self._front
+        was_whole = self._front.whole
+        self._front.on_return(Step.FromString(parcel.header))
+        if self._front.whole != was_whole:
+            self._changed.set()
+
+    async def _keep_reporting(self, port: int, report: Callable[[ShardReport], None]) -> None:
+        compute, busy, since, spent = self._compute, 0.0, time.monotonic(), 0.0
+        while True:
+            self._changed.clear()
+            if (now := time.monotonic()) - since >= 1:
+                busy, since, spent = min((compute.busy_seconds - spent) / (now - since), 1), now, compute.busy_seconds
+            linked = self._dialer.connected or self._assignment.stages == 1
+            ready = self._loaded and linked and (self._front is None or self._front.whole)
+            problem = self._dialer.problem
+            report(
+                ShardReport(
+                    state=ShardState.FAILED if problem else ShardState.READY if ready else ShardState.LOADING,
+                    error=to_message(problem) if problem else None,
+                    port=port,
+                    progress=compute.progress,
+                    traffic=compute.traffic,
+                    usage=self._front.scheduler.usage if self._front else None,
+                    busy=busy,
+                )
+            )
+            await wait_for_event(self._changed, REPORT_SECONDS)
