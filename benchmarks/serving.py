@@ -45,7 +45,7 @@ async def measure_all(token: str, streams: list[int]) -> dict[int, Speed]:
 def our_speeds(model: str, streams: list[int], cores: list[int]) -> dict[int, Speed]:
     """One worker on each core. The coordinator and the client share those cores with them."""
     workers = [{"launcher": ["taskset", "-c", str(core)]} for core in cores]
-    with LocalCluster(workers, threads=1, spare=False) as cluster, Client(cluster.token) as client:
+    with LocalCluster(workers, threads=1) as cluster, Client(cluster.token) as client:
         client.deploy(model, name="bench", stages=len(cores))
         print(f"CPU: {client.status().nodes[0].devices[0].description} for each of {len(cores)} workers", flush=True)
         return asyncio.run(measure_all(cluster.token, streams))

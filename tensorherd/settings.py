@@ -129,7 +129,6 @@ class WorkerSettings(DaemonSettings):
         default_factory=dict, max_length=64, description="KEY=VALUE, shown in `status`."
     )
     share: Folder | None = Field(None, description="A directory whose folders can be deployed as `share:NAME`.")
-    spare: bool = Field(True, description="Keep a process with torch loaded, so that the next shard starts at once.")
     hub_timeout: Duration = Field(30, description="How long the Hub may stay silent.")
     restart_delay: Duration = Field(1, description="The wait before a failed shard starts again. It doubles up to 64x.")
 

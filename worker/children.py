@@ -1,12 +1,17 @@
-"""The agent's child processes. Importing torch takes seconds, so one is kept ready."""
+"""The agent's child processes.
+
+Importing torch and transformers takes seconds and hundreds of megabytes. So one warm process imports them, and does
+nothing else: it starts no thread and touches neither gRPC nor a GPU. Children are forks of it, and share its pages.
+"""
 
 import asyncio
-import contextlib
+import importlib
+import multiprocessing
 import os
 import signal
 import socket
-import subprocess
 import sys
+from multiprocessing.process import BaseProcess
 
 from tensorherd.errors import TensorherdError
 from tensorherd.settings import WorkerSettings
@@ -14,33 +19,14 @@ from tensorherd.v1.shard_pb2 import Task, TaskReport
 from tensorherd.wire.status import from_message
 from tensorherd.worker.pipe import Pipe
 
-_AGENT_ONLY = ("NOTIFY_SOCKET", "WATCHDOG_", "TENSORHERD_")
+
+def _enter(end: socket.socket, settings: WorkerSettings) -> None:
+    importlib.import_module("tensorherd.worker.shard.process").main(end, settings)
 
 
 class Child:
-    def __init__(self, process: subprocess.Popen[bytes], pipe: Pipe) -> None:
+    def __init__(self, process: BaseProcess, pipe: Pipe) -> None:
         self._process, self._pipe = process, pipe
-
-    @classmethod
-    async def start(cls, settings: WorkerSettings) -> "Child":
-        ours, theirs = socket.socketpair()
-        pipe = await Pipe.over(ours)
-        command = ["-P", "-m", "tensorherd.worker.shard.process", str(theirs.fileno())]
-        environment = {name: value for name, value in os.environ.items() if not name.startswith(_AGENT_ONLY)}
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), str(settings.threads))
-        with theirs:
-            process = subprocess.Popen(  # noqa: ASYNC220 - it returns at once, and leaves no moment to be cancelled in
-                [sys.executable, *command, settings.model_dump_json(exclude={"join"})],
-                env=environment | threads | {"OPENBLAS_NUM_THREADS": "1"},
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-        return cls(process, pipe)
-
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
 
     def tell(self, task: Task) -> None:
         self._pipe.send(task)
@@ -49,11 +35,11 @@ class Child:
         """The next report. Raises the error that the child reported, or how it died."""
         report = await self._pipe.receive(TaskReport)
         if report is None:
-            code = await asyncio.to_thread(self._process.wait)
+            await asyncio.to_thread(self._process.join)
+            code = self._process.exitcode or 0
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
-            raise TensorherdError(
-                f"the process that runs models {how}" + ", perhaps for lack of memory" * (code == -signal.SIGKILL)
-            )
+            cause = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
+            raise TensorherdError(f"the process that runs the model {how}{cause}")
         if report.HasField("error"):
             raise from_message(report.error)
         return report
@@ -62,46 +48,43 @@ class Child:
         """A child keeps nothing that would need saving."""
         self._process.kill()
         self._pipe.close()
-        await asyncio.to_thread(self._process.wait)
+        await asyncio.to_thread(self._process.join)
 
 
 class Children:
     def __init__(self, settings: WorkerSettings) -> None:
-        self._settings = settings
-        self._spares: list[Child] = []
-        self._asking = asyncio.Lock()
+        self._settings = settings.model_copy(update={"join": None})
+        for name in [name for name in os.environ if name.startswith("TENSORHERD_")]:
+            del os.environ[name]
+        os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), str(settings.threads))
+        os.environ |= {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+        # Apple's frameworks do not survive a fork.
+        self._context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
+        self._context.set_forkserver_preload(["tensorherd.worker.shard.warm"])
 
-    async def take(self) -> Child:
-        while self._spares:
-            if (spare := self._spares.pop()).alive:
-                return spare
-            await spare.stop()
-        return await Child.start(self._settings)
-
-    async def replenish(self) -> None:
-        if self._settings.spare and not self._spares:
-            self._spares.append(await Child.start(self._settings))
+    async def start(self, task: Task) -> Child:
+        ours, theirs = socket.socketpair()
+        pipe = await Pipe.over(ours)
+        process = self._context.Process(target=_enter, args=(theirs, self._settings), daemon=True)  # type: ignore[attr-defined]
+        try:
+            await asyncio.to_thread(_start, process, theirs)
+        except BaseException:
+            pipe.close()
+            raise
+        pipe.send(task)
+        return Child(process, pipe)
 
     async def ask(self, task: Task) -> TaskReport:
-        """Have a spare do a task that leaves it a spare. A process that has touched a GPU would keep memory on it."""
-        async with self._asking:
-            child, reusable = await self.take(), False
-            try:
-                child.tell(task)
-                report = await child.report()
-                reusable = all(device.name == "cpu" for device in report.measured.devices)
-                return report
-            except TensorherdError:
-                reusable = child.alive
-                raise
-            finally:
-                if reusable:
-                    await self.close()
-                    self._spares.append(child)
-                else:
-                    await child.stop()
+        child = await self.start(task)
+        try:
+            return await child.report()
+        finally:
+            await child.stop()
 
-    async def close(self) -> None:
-        while self._spares:
-            with contextlib.suppress(OSError):
-                await self._spares.pop().stop()
+
+def _start(process: BaseProcess, theirs: socket.socket) -> None:
+    with theirs:
+        try:
+            process.start()
+        except (OSError, EOFError) as error:
+            raise TensorherdError(f"cannot start a process with torch ({error!r}); see the worker's log") from None

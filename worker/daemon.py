@@ -8,7 +8,7 @@ import psutil
 
 from tensorherd.daemon import notify, run_daemon
 from tensorherd.errors import ConfigError, PermissionDenied
-from tensorherd.settings import WorkerSettings
+from tensorherd.settings import EVERY_DEVICE, WorkerSettings
 from tensorherd.tasks import run_together
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
 from tensorherd.v1.node_pb2 import Assignment, Device, Heartbeat, LocateRequest
@@ -44,7 +44,10 @@ class Agent:
     async def serve(self) -> None:
         settings = self._settings
         ports = settings.port_range[:1] if settings.listen.port else settings.port_range
-        check_free(settings.listen.host, ports)  # Before joining, so that a mistake leaves no node behind.
+        # Whatever may be a mistake in the settings comes before joining, so that it leaves no node behind.
+        check_free(settings.listen.host, ports)
+        if {*settings.device} - {"cpu"} or settings.memory.keys() - {EVERY_DEVICE}:
+            await self._measure()
         name = await self._membership.join()
         server = Server(settings, _guard, self._membership.identity.credentials, mutual=True)
         add_AgentServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
@@ -57,7 +60,6 @@ class Agent:
         finally:
             await self._shards.close()
             await server.stop()
-            await self._children.close()
 
     async def Locate(self, request: LocateRequest, _: Context) -> PinnedModel:
         return await asyncio.to_thread(locate, request.model, self._settings)
@@ -65,7 +67,7 @@ class Agent:
     async def Profile(self, model: PinnedModel, _: Context) -> ModelProfile:
         return (await self._children.ask(Task(profile=model))).profile
 
-    async def _work(self) -> None:
+    async def _measure(self) -> None:
         wanted = DeviceList(devices=[Device(name=name) for name in self._settings.device])
         measured = list((await self._children.ask(Task(measure=wanted))).measured.devices)
         self._hardware = Hardware(measured, self._settings)
@@ -73,6 +75,10 @@ class Agent:
         for device in measured:
             speeds = (device.bandwidth / 1e9, device.flops / 1e9)
             log.info("%s (%s) reads %.0f GB/s and computes %.0f GFLOP/s", device.name, device.description, *speeds)
+
+    async def _work(self) -> None:
+        if not self._hardware:
+            await self._measure()
         while True:
             assignment = await self._assignments.get()
             if self._assignments.empty():

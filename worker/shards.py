@@ -55,8 +55,6 @@ class Shards:
                 shard.assignment = assignment
                 if shard.child:
                     shard.child.tell(Task(shard=assignment))
-        if not self._shards:
-            await self._children.replenish()
 
     async def close(self) -> None:
         for shard in self._shards.values():
@@ -68,16 +66,13 @@ class Shards:
         while True:
             log.info("loading %s", shard)
             try:
-                shard.child = await self._children.take()
-                shard.child.tell(Task(shard=shard.assignment))
+                shard.child = await self._children.start(Task(shard=shard.assignment))
+                shard.child.tell(Task(shard=shard.assignment))  # It may have changed meanwhile.
                 while True:
                     if self._take_report(shard, (await shard.child.report()).shard) == ShardState.READY:
                         failures = 0
-                        # Only now, so that the spare's imports do not slow the load.
-                        await self._children.replenish()
-            except (TensorherdError, OSError) as error:
-                known = error if isinstance(error, TensorherdError) else TensorherdError(str(error))
-                self._take_report(shard, ShardReport(state=ShardState.FAILED, error=to_message(known)))
+            except TensorherdError as error:
+                self._take_report(shard, ShardReport(state=ShardState.FAILED, error=to_message(error)))
             finally:
                 child, shard.child = shard.child, None
                 if child:

@@ -58,7 +58,8 @@ class HubRepository:
             return bytes(next(reply.iter_bytes(stop), b""))
 
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        return self._get(hf_hub_url(self.label, name, revision=self.commit), headers, f"{self.label}'s {name}", body)
+        url = hf_hub_url(self.label, name, revision=self.commit, endpoint=constants.ENDPOINT)
+        return self._get(url, headers, f"{self.label}'s {name}", body)
 
     def _get(self, url: str, headers: dict[str, str], what: str, body: Callable[[Any], T]) -> T:
         for attempt in range(ATTEMPTS):

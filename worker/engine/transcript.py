@@ -3,18 +3,19 @@
 from collections.abc import Callable, Sequence
 
 _INCOMPLETE = "\ufffd"
-_CONTEXT_TOKENS = 4
+_CONTEXT_TOKENS = 8
 
 
 class Transcript:
     """Text is held back while it ends inside a character, or in what may become a stop string.
 
-    A token's text can depend on the one before, so each is decoded after a few earlier ones.
+    A token's text can depend on the one before, so each is decoded after the last whole character.
     """
 
     def __init__(self, decode: Callable[[list[int]], str], context: Sequence[int], stops: Sequence[str]) -> None:
         self._decode, self._stops = decode, list(stops)
-        self._window = list(context[-_CONTEXT_TOKENS:])
+        tails = (list(context[-count:]) for count in range(1, _CONTEXT_TOKENS + 1))
+        self._window = next((tail for tail in tails if decode(tail)[:1] not in ("", _INCOMPLETE)), [])
         self._known = len(self._window)
         """Tokens of the window that were there before the present run of unsettled ones."""
         self._shown = len(decode(self._window).removesuffix(_INCOMPLETE))

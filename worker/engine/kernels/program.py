@@ -1,5 +1,6 @@
 """Runs a list of instructions in one call, without the GIL."""
 
+import functools
 import hashlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -34,7 +35,12 @@ def _execute(instruction: Any, part: Any, parts: int, scratch: Any) -> None:
         elementwise.gated_silu(instruction, part, parts)
 
 
-def _compile(sources: str) -> Any:
+@functools.cache
+def _interpreter() -> Any:
+    """Loading it starts numba's threading layer, which must not happen before a fork."""
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    sources = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
     # numba's disk cache watches this file alone, but its key includes what the function closes over.
     @numba.njit("void(int64[:, ::1], int64, int64)", nogil=True, parallel=True, cache=True)  # type: ignore[untyped-decorator]
     def run(instructions: Any, scratch_floats: int, threads: int) -> None:
@@ -53,10 +59,6 @@ def _compile(sources: str) -> Any:
     return run
 
 
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-_run = _compile(hashlib.sha256(_SOURCES).hexdigest())
-
-
 class Program:
     """The tensors that its instructions address must outlive it."""
 
@@ -66,4 +68,4 @@ class Program:
         self._scratch_floats = max([matmul.ROWS * matmul.COLUMNS, *needs])
 
     def __call__(self) -> None:
-        _run(self._table, self._scratch_floats, torch.get_num_threads())
+        _interpreter()(self._table, self._scratch_floats, torch.get_num_threads())

@@ -1,0 +1,1 @@
+"""Tests, and the real daemons, models and networks that they run on."""

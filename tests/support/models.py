@@ -1,0 +1,87 @@
+"""Tiny random models, and transformers as the reference for what any model should say."""
+
+import functools
+import random
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoConfig, AutoModelForCausalLM
+
+SMOL, SMOL_360, GPT2 = (
+    "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "HuggingFaceTB/SmolLM2-360M-Instruct",
+    "openai-community/gpt2",
+)
+VOCABULARY = 331
+_COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 24,
+    "max_position_embeddings": 4096,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+TINY = {
+    "llama": {},
+    "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "qwen3_moe": _EXPERTS,
+    "qwen3_next": {
+        **_EXPERTS,
+        "shared_expert_intermediate_size": 32,
+        "layer_types": ["linear_attention", "full_attention"] * 2,
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 12,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+    "gpt_oss": {"sliding_window": 9, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen2": {},
+}
+
+
+def tiny_model(kind, seed=0, **changes):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **{**_COMMON, **TINY.get(kind, {}), **changes}))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    return model.eval()
+
+
+@functools.cache
+def hub_folder(name):
+    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
+
+
+@functools.lru_cache(maxsize=2)
+def reference_model(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+@functools.cache
+def _greedy(folder, prompt, count):
+    model, tokens, logprobs, cache = reference_model(folder), list(prompt), [], None
+    for _ in range(count):
+        with torch.no_grad():
+            out = model(torch.tensor([tokens if cache is None else tokens[-1:]]), past_key_values=cache, use_cache=True)
+        best, cache = out.logits[0, -1].log_softmax(-1).max(-1), out.past_key_values
+        tokens.append(int(best.indices))
+        logprobs.append(float(best.values))
+    return tokens[len(prompt) :], logprobs
+
+
+def greedy(folder, prompt, count):
+    """The tokens and logprobs that transformers gives in float32."""
+    return _greedy(str(folder), tuple(prompt), count)
+
+
+def random_prompts(lengths, seed=0):
+    chance = random.Random(seed)
+    return [[chance.randrange(3, VOCABULARY) for _ in range(length)] for length in lengths]

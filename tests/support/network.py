@@ -1,0 +1,74 @@
+"""Hosts in network namespaces, on a bridge that exists only for them and for this process."""
+
+import os
+import secrets
+import shutil
+import subprocess
+
+
+def _run(command, stdin=None):
+    subprocess.run(command.split(), check=True, capture_output=True, text=True, input=stdin)
+
+
+def namespaces_work():
+    if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
+        return False
+    return subprocess.run(["unshare", "--net", "true"], check=False).returncode == 0
+
+
+class Network:
+    """Host 0 is this process's side of the bridge. The addresses are from the range set aside for benchmarks."""
+
+    def __init__(self, hosts):
+        self._tag, self._subnet, self._hosts = f"th{secrets.token_hex(3)}", f"198.18.{secrets.randbelow(250)}", hosts
+
+    def __enter__(self):
+        try:
+            _run(f"ip link add {self._tag} type bridge")
+            _run(f"ip address add {self.address(0)}/24 dev {self._tag}")
+            _run(f"ip link set {self._tag} up")
+            for host in range(1, self._hosts + 1):
+                name = self._name(host)
+                _run(f"ip netns add {name}")
+                _run(f"ip link add {name} type veth peer name eth0 netns {name}")
+                _run(f"ip link set {name} master {self._tag} up")
+                _run(f"ip -n {name} address add {self.address(host)}/24 dev eth0")
+                _run(f"ip -n {name} link set eth0 up")
+                _run(f"ip -n {name} link set lo up")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        for host in range(1, self._hosts + 1):
+            subprocess.run(["ip", "link", "delete", self._name(host)], capture_output=True, check=False)
+            subprocess.run(["ip", "netns", "delete", self._name(host)], capture_output=True, check=False)
+        subprocess.run(["ip", "link", "delete", self._tag], capture_output=True, check=False)
+
+    def address(self, host):
+        return f"{self._subnet}.{host + 1}"
+
+    def launcher(self, host):
+        return ["ip", "netns", "exec", self._name(host)]
+
+    def partition(self, host, *others):
+        """Silently drop what passes between `host` and the others."""
+        addresses = ", ".join(map(self.address, others))
+        rules = f"""table ip cut {{
+            chain in {{ type filter hook input priority 0; ip saddr {{ {addresses} }} drop; }}
+            chain out {{ type filter hook postrouting priority 0; ip daddr {{ {addresses} }} drop; }}
+        }}"""
+        _run(f"ip netns exec {self._name(host)} nft -f -", rules)
+
+    def heal(self, host):
+        _run(f"ip netns exec {self._name(host)} nft flush ruleset")
+
+    def shape(self, host, megabits):
+        """Limit the host's link in both directions."""
+        bucket = f"root tbf rate {megabits}mbit burst 64kb latency 50ms"
+        _run(f"tc qdisc replace dev {self._name(host)} {bucket}")
+        _run(f"tc -n {self._name(host)} qdisc replace dev eth0 {bucket}")
+
+    def _name(self, host):
+        return f"{self._tag}-{host}"

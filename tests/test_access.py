@@ -1,0 +1,149 @@
+"""Tokens, scopes and certificates."""
+
+import asyncio
+import time
+
+import grpc
+import pytest
+from google.protobuf import descriptor_pool
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+from tensorherd import AlreadyExists, Client, InvalidRequest, PermissionDenied, TensorherdError, Unauthenticated
+from tensorherd.tokens import Token
+from tensorherd.v1.node_pb2 import LocateRequest, RenewRequest
+from tensorherd.v1.node_pb2_grpc import AgentStub, MembershipStub
+from tensorherd.wire.certificates import (
+    COORDINATOR,
+    Authority,
+    Credentials,
+    key_id,
+    new_key,
+    proven_key,
+    signing_request,
+)
+from tensorherd.wire.channels import contact, worker_channel
+from tensorherd.wire.link import Link
+from tensorherd.wire.status import calling
+from tensorherd.worker.identity import IdentityFile
+from tests.support.processes import shard_ports
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def channel(cluster):
+    with grpc.secure_channel(*contact(Token.parse(cluster.token), 5).dial(10)) as opened:
+        yield opened
+
+
+def bearer(token):
+    return [("authorization", f"Bearer {token}")] if token else []
+
+
+def status_of(channel, path, token):
+    replies = channel.stream_stream(path)(iter([b""]), metadata=bearer(token), timeout=5)
+    try:
+        list(replies)
+    except grpc.RpcError as error:
+        return error.code()
+    return grpc.StatusCode.OK
+
+
+def test_every_method_but_health_refuses_no_token_a_revoked_one_and_a_narrow_one(client, cluster, channel):
+    asked = iter([reflection_pb2.ServerReflectionRequest(list_services="")])
+    [listed] = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(
+        asked, metadata=bearer(cluster.token)
+    )
+    services = [
+        descriptor_pool.Default().FindServiceByName(each.name) for each in listed.list_services_response.service
+    ]
+    paths = [
+        f"/{each.full_name}/{method.name}" for each in services if each.name != "Health" for method in each.methods
+    ]
+    assert len(paths) > 10
+    revoked, join, infer = (client.create_token(f"walk-{scope}", scope) for scope in ("admin", "join", "infer"))
+    client.revoke_token("walk-admin")
+    for path in [*paths, "/no.Such/Method"]:
+        assert status_of(channel, path, None) == status_of(channel, path, revoked) == grpc.StatusCode.UNAUTHENTICATED
+        assert status_of(channel, path, infer if path.endswith("/Join") else join) == grpc.StatusCode.PERMISSION_DENIED
+    health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="tensorherd.v1.Inference"))
+    assert health.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_each_scope_allows_what_it_says(client):
+    infer, operator = (Client(client.create_token(scope, scope)) for scope in ("infer", "operator"))
+    operator.deploy("share:llama")
+    assert infer.model("llama").generate([5], max_tokens=1).token_ids
+    assert (infer.status().nodes, list(infer.status().deployment("llama").replicas)) == ([], [])
+    for call in (lambda: infer.undeploy("llama"), lambda: infer.deploy("share:qwen2"), operator.tokens):
+        with pytest.raises(PermissionDenied, match="needs a token of scope"):
+            call()
+
+
+def test_a_wrong_expired_or_foreign_token_says_which(client, cluster):
+    admin = Token.parse(cluster.token)
+    with pytest.raises(Unauthenticated, match="does not know the token"):
+        Client(Token(admin.addresses, admin.pin).encode()).status()
+    with pytest.raises(Unauthenticated, match="another cluster"):
+        Client(Token(admin.addresses, bytes(32), admin.secret).encode())
+    brief = Client(client.create_token("brief", "infer", ttl="1s"))
+    expiry = brief.identify().expires_at
+    wait_for(lambda: time.time() > expiry)
+    with pytest.raises(Unauthenticated, match="brief expired"):
+        brief.status()
+    assert client.create_token("brief", "infer")
+
+
+def test_revoking_a_token_ends_its_streams(client):
+    client.deploy("share:llama")
+    stream = Client(client.create_token("leaked", "infer")).model("llama").stream([5], ignore_eos=True)
+    next(stream)
+    client.revoke_token("leaked")
+    with pytest.raises(Unauthenticated, match="leaked was revoked"):
+        list(stream)
+
+
+def test_a_name_is_used_once_and_the_last_admin_stays(client):
+    with pytest.raises(AlreadyExists):
+        client.create_token("admin", "infer")
+    with pytest.raises(InvalidRequest, match="only admin token"):
+        client.revoke_token("admin")
+    join = next(info for info in client.tokens() if info.name == "join")
+    assert join.expires_at - join.created_at == pytest.approx(86400)
+
+
+def test_secrets_are_private_on_disk_and_absent_from_logs(cluster):
+    files = [*cluster.coordinator.dir.glob("*.token"), *cluster.coordinator.dir.glob("state.db*")]
+    files += [daemon.dir / "identity.json" for daemon in cluster.workers.values()]
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
+    assert not any(Token.parse(cluster.token).secret in path.read_bytes() for path in files)
+    assert not any("th1_" in daemon.log.read_text() for daemon in (cluster.coordinator, *cluster.workers.values()))
+
+
+def test_a_workers_secret_renews_only_its_own_key(cluster, channel):
+    token = IdentityFile(cluster.workers["worker-1"].dir).read().token
+    with pytest.raises(PermissionDenied, match="not the key"), calling("it"):
+        MembershipStub(channel).Renew(RenewRequest(signing_request=signing_request(new_key())), metadata=bearer(token))
+
+
+def test_worker_ports_serve_only_whom_they_expect(client, cluster):
+    client.deploy("share:llama", stages=2, nodes=["worker-1", "worker-2"])
+    target, outsider = (IdentityFile(cluster.workers[name].dir).credentials() for name in ("worker-1", "worker-3"))
+    node_id, forged = key_id(proven_key(signing_request(target.key))), Authority.create().credentials(COORDINATOR, 60)
+    agent, [shard] = client.status().nodes[0].address, shard_ports(cluster.workers["worker-1"])
+
+    async def refusal(address, credentials):
+        async with worker_channel(address, node_id, credentials, 10) as dialled:
+            with pytest.raises(TensorherdError) as raised, calling("it"):
+                await (
+                    AgentStub(dialled).Locate(LocateRequest()) if address == agent else Link(dialled, "", "it").open(5)
+                )
+            return type(raised.value).__name__
+
+    for address in (agent, f"127.0.0.1:{shard}"):
+        assert asyncio.run(refusal(address, outsider)) == "PermissionDenied"
+        assert (
+            asyncio.run(refusal(address, Credentials(target.authority, forged.key, forged.certificate)))
+            == "Unavailable"
+        )
+        assert asyncio.run(refusal(address, Credentials(target.authority, None, None))) == "Unavailable"

@@ -1,0 +1,62 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+
+from tests.support.command import TENSORHERD, fails, run, succeeds
+from tests.support.models import SMOL
+from tests.support.processes import is_gone
+from tests.support.waiting import wait_for
+
+
+def test_from_up_to_an_answer_and_ctrl_c_leaves_no_process(tmp_path):
+    home = {"XDG_CONFIG_HOME": str(tmp_path / "config")}
+    command = [TENSORHERD, "up", "--workers", "2", "--dir", tmp_path / "up"]
+    with subprocess.Popen(command, env=os.environ | home, stdout=subprocess.PIPE, text=True) as up:
+        try:
+            assert any(line.startswith("Ready") for line in up.stdout)
+            deployed = run("deploy", SMOL, "--name", "smol", "--stages", 2, env=home)
+            assert "smol is ready" in deployed.stdout
+            assert deployed.stderr.count("MiB ready") == 2
+            assert "Paris" in succeeds("chat", "smol", "What is the capital of France?", env=home)
+            assert succeeds("chat", "smol", "--raw", "--max-tokens", 2, stdin="1, 2, 3,", env=home) == " 4\n"
+            [deployment] = json.loads(succeeds("status", "--json", env=home))["deployments"]
+            first, second = (shard["layers"] for shard in deployment["replicas"][0]["shards"])
+            assert (deployment["state"], first[0], first[1], second[1]) == ("ready", 0, second[0], 30)
+            assert f"0-{first[1] - 1}" in succeeds("status", env=home)
+            assert "did you mean 'smol'" in fails("chat", "smoll", "Hi", env=home)
+            assert "empty" in fails("chat", "smol", "", env=home)
+            succeeds("undeploy", "smol", env=home)
+            assert "Nothing is deployed" in succeeds("status", env=home)
+            children = psutil.Process(up.pid).children(recursive=True)
+        finally:
+            up.send_signal(signal.SIGINT)
+    assert up.returncode == 0
+    wait_for(lambda: all(map(is_gone, children)), 5)
+    assert "no coordinator answers" in fails("status", env=home)
+
+
+def test_tokens_are_created_listed_used_and_revoked(cluster, tmp_path):
+    home = {"XDG_CONFIG_HOME": str(tmp_path)}
+    assert "tensorherd login" in fails("status", env=home)
+    [token] = succeeds(
+        "token", "create", "alice", "--scope", "operator", "--ttl", "1h", token=cluster.token
+    ).splitlines()
+    assert "alice, with scope operator" in succeeds("login", stdin=token + "\r\n", env=home)
+    assert "worker-3" in succeeds("status", env=home)
+    assert "scope" in fails("token", "create", "bob", "--scope", "root", token=cluster.token)
+    succeeds("token", "revoke", "alice", token=cluster.token)
+    listed = json.loads(succeeds("token", "list", "--json", token=cluster.token))
+    assert next(each["state"] for each in listed if each["name"] == "alice") == "revoked"
+    assert "revoked" in fails("status", env=home)
+
+
+def test_the_coordinator_the_agent_and_the_client_do_without_torch():
+    modules = (
+        "tensorherd.cli.main, tensorherd.coordinator.daemon, tensorherd.worker.daemon, tensorherd.client.asynchronous"
+    )
+    script = f"import sys, {modules}; print(sorted({{'torch', 'transformers', 'numba'}} & sys.modules.keys()))"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"

@@ -1,0 +1,131 @@
+import json
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from tensorherd import BadData, UnsupportedModel
+from tensorherd.v1.model_pb2 import PinnedModel
+from tensorherd.v1.shard_pb2 import Segment, Step
+from tensorherd.weights.checkpoint import Checkpoint
+from tensorherd.weights.folder import Folder
+from tensorherd.worker.engine import backend_cpu
+from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.metadata import read_config
+from tensorherd.worker.engine.profile import profile
+from tensorherd.worker.engine.stage import Stage, choose_backend
+from tests.support.models import TINY, VOCABULARY, random_prompts, reference_model, tiny_model
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def profiled(folder):
+    return profile(PinnedModel(origin="m"), Checkpoint(Folder(folder, "m")))
+
+
+def assert_matches_transformers(folder, device="cpu", dtype="float32", tolerance=1e-4):
+    source, [tokens] = Checkpoint(Folder(folder, "m")), random_prompts([50])
+    backend, limits = choose_backend(device, dtype), Limits(32, 2, 64, 64)
+    stages = [Stage(read_config(source), source, layers, backend, limits) for layers in (range(1), range(1, 4))]
+    for stage in stages:
+        stage.load()
+        stage.warm_up()
+    expected = reference_model(folder)(torch.tensor([tokens])).logits[0].detach()
+    for start, end in ((0, 21), (21, 48), (48, 49), (49, 50)):
+        segment = Segment(start=start, count=end - start, pages=[2, 0, 3, 1], sample=True)
+        step = Step(token_ids=tokens[start:end], segments=[segment])
+        logits = stages[1].run(step, stages[0].run(step, {}))["logits"]
+        torch.testing.assert_close(logits[0].float().cpu(), expected[end - 1], rtol=0, atol=tolerance)
+    return stages
+
+
+@pytest.mark.parametrize("kind", TINY)
+def test_a_cut_model_matches_transformers_on_recorded_steps(share, kind):
+    assert len(profiled(share / kind).layers) == 4
+    assert all(stage.is_recorded for stage in assert_matches_transformers(share / kind))
+
+
+@needs_gpu
+@pytest.mark.parametrize("kind", TINY)
+def test_a_cut_model_matches_transformers_on_cuda(share, kind):
+    assert_matches_transformers(share / kind, "cuda:0", tolerance=1e-3)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.25), ("float16", 0.03)])
+def test_sixteen_bit_arithmetic_is_close(share, device, dtype, tolerance):
+    assert_matches_transformers(share / "gemma3_text", device, dtype, tolerance)
+
+
+@pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
+def test_sixteen_bit_weights_in_several_files_stay_narrow_and_exact(tmp_path, stored):
+    model = tiny_model("gemma3_text").to(stored)
+    model.save_pretrained(tmp_path, max_shard_size="100KB")
+    (tmp_path / "stray.safetensors").write_bytes(b"not named by the index")
+    assert_matches_transformers(tmp_path)
+    described = profiled(tmp_path)
+    assert described.tied
+    assert described.head.packed_bytes == VOCABULARY * 72 * 2
+    parts = [*described.layers, described.embedding, described.shared]
+    assert sum(unit.parameters for unit in parts) == model.num_parameters()
+
+
+def test_a_step_that_cannot_be_recorded_still_runs(tmp_path):
+    tiny_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}).save_pretrained(tmp_path)
+    assert not any(stage.is_recorded for stage in assert_matches_transformers(tmp_path))
+
+
+def test_the_context_stops_where_longrope_would_change_a_whole_batch(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 12, "long_factor": [4.0] * 12}
+    tiny_model("phi3", hidden_size=144, original_max_position_embeddings=256, rope_parameters=rope).save_pretrained(
+        tmp_path
+    )
+    assert profiled(tmp_path).max_context == 256
+
+
+def test_the_profile_counts_experts_and_recurrent_state(share):
+    recurrent, attending = profiled(share / "qwen3_next").layers[:2]
+    assert (recurrent.kv_values, attending.kv_values, attending.state_bytes) == (0, 2 * (24 + 32), 0)
+    assert recurrent.state_bytes >= 4 * 4 * 8 * 12
+    assert attending.parameters - attending.active_parameters == 4 * 3 * 40 * 72
+
+
+def test_the_proof_catches_an_engine_that_ignores_the_window(share, monkeypatch):
+    monkeypatch.setattr(backend_cpu.KernelPages, "_window", property(lambda _: 0, lambda *_: None), raising=False)
+    with pytest.raises(UnsupportedModel, match="differs from transformers"):
+        profiled(share / "gemma3_text")
+
+
+@pytest.mark.parametrize(
+    ("changes", "reason"),
+    [
+        ({"model_type": "made_up", "auto_map": {}}, "code from a model's repository is never run"),
+        ({"model_type": "t5"}, "not a causal language model"),
+        ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
+        ({"model_type": "bloom"}, "is refused"),
+        ({"is_causal": False}, "neither causal nor a sliding window"),
+    ],
+)
+def test_a_model_that_is_not_proved_is_refused_with_the_reason(share, tmp_path, changes, reason):
+    config = shutil.copytree(share / "llama", tmp_path / "m") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    with pytest.raises(UnsupportedModel, match=reason):
+        profiled(config.parent)
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "replacement", "message"),
+    [
+        ("llama", "model.layers.2.mlp.up_proj.weight", None, "lacks the tensor model.layers.2.mlp.up_proj.weight"),
+        ("llama", "model.norm.weight", torch.ones(5), r"model.norm.weight of shape \[72\]; found \[5\]"),
+        ("llama", "model.norm.weight", torch.ones(72, dtype=torch.int8), "quantised"),
+        ("qwen3_moe", "model.layers.1.mlp.experts.3.down_proj.weight", None, "experts.down_proj"),
+    ],
+)
+def test_a_checkpoint_that_does_not_match_its_config_is_refused(share, tmp_path, kind, name, replacement, message):
+    file = shutil.copytree(share / kind, tmp_path / "m") / "model.safetensors"
+    tensors = {key: each.clone() for key, each in load_file(file).items() if key != name}
+    save_file(tensors | ({} if replacement is None else {name: replacement}), file)
+    with pytest.raises(BadData, match=message):
+        profiled(file.parent)

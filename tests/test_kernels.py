@@ -1,0 +1,116 @@
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tensorherd.specs import PAGE_TOKENS
+from tensorherd.v1.shard_pb2 import Segment, Step
+from tensorherd.worker.engine.backend import AttentionShape
+from tensorherd.worker.engine.backend_cpu import CpuBackend
+from tensorherd.worker.engine.backend_torch import TorchBackend
+from tensorherd.worker.engine.batch import Batch, Limits
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+threads = st.integers(1, 5)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _restore_threads():
+    before = torch.get_num_threads()
+    yield
+    torch.set_num_threads(before)
+
+
+@given(
+    st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    st.integers(1, 40),
+    st.integers(1, 130) | st.just(9000),
+    st.integers(1, 200),
+    st.booleans(),
+    threads,
+)
+def test_products_match_float64_and_do_not_depend_on_the_batch_or_threads(dtype, rows, inputs, outputs, biased, count):
+    torch.manual_seed(rows)
+    weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+    bias, matrix = torch.randn(outputs) if biased else None, CpuBackend().matrix(weight)
+    torch.set_num_threads(count)
+    out = matrix.multiply(x, bias)
+    expected = x.double() @ weight.double().T + (bias if biased else 0)
+    torch.testing.assert_close(out.double(), expected, rtol=0, atol=2e-6 * inputs + 1e-5)
+    assert torch.equal(matrix.rows(torch.arange(outputs)), weight.float())
+    torch.set_num_threads(1)
+    assert torch.equal(matrix.multiply(x[-1:], bias), out[-1:])
+    padded = matrix.multiply(x, bias, torch.tensor([rows // 2]))
+    assert torch.equal(padded, torch.cat([out[: rows // 2], torch.zeros_like(out[rows // 2 :])]))
+
+
+def plain_attention(query, key, value, window, cap, sinks):
+    """[heads, tokens, size] each, in float64."""
+    key, value = (each.double().repeat_interleave(len(query) // len(key), 0) for each in (key, value))
+    scores = query.double() @ key.mT * 0.3
+    scores = torch.tanh(scores / cap) * cap if cap else scores
+    distance = torch.arange(key.shape[1])[:, None] - torch.arange(key.shape[1])
+    weights = scores.masked_fill((distance < 0) | (distance >= (window or 10**6)), -torch.inf).exp()
+    return weights / (weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])) @ value
+
+
+@pytest.mark.parametrize("device", ["kernels", *DEVICES])
+@settings(max_examples=60)
+@given(
+    shape=st.builds(
+        AttentionShape, st.integers(1, 3), st.integers(1, 70), st.integers(1, 70), st.sampled_from([0, 1, 7, 20])
+    ),
+    group=st.integers(1, 10),
+    cap=st.sampled_from([0, 2.0, 50.0]),
+    has_sinks=st.booleans(),
+    steps=st.lists(
+        st.dictionaries(st.integers(0, 2), st.sampled_from([1, 1, 5, 19]), min_size=1), min_size=1, max_size=4
+    ),
+    count=threads,
+)
+def test_paged_attention_matches_the_definition_for_any_head_shape(device, shape, group, cap, has_sinks, steps, count):
+    torch.manual_seed(group)
+    torch.set_num_threads(count)
+    backend = CpuBackend() if device == "kernels" else TorchBackend(torch.device(device), torch.float32)
+    heads, tables, done = shape.kv_heads * group, torch.randperm(15).view(3, 5).tolist(), [0, 0, 0]
+    sizes = [(heads, shape.key_size), (shape.kv_heads, shape.key_size), (shape.kv_heads, shape.value_size)]
+    data = [[torch.randn(number, 80, size) for number, size in sizes] for _ in done]
+    sinks = torch.randn(heads) if has_sinks else None
+    expected = [plain_attention(*each, shape.window, cap, sinks) for each in data]
+    pages, batch = backend.pages(shape, 15), Batch(Limits(64, 3, 5 * PAGE_TOKENS, 15 * PAGE_TOKENS))
+    for counts in steps:
+        spans = {slot: slice(done[slot], done[slot] + each) for slot, each in counts.items()}
+        segments = [Segment(start=done[slot], count=each, pages=tables[slot]) for slot, each in counts.items()]
+        batch.fill(Step(token_ids=[0] * sum(counts.values()), segments=segments))
+        parts = [torch.cat([data[slot][at][:, span] for slot, span in spans.items()], 1)[None] for at in range(3)]
+        out = pages.attend(
+            batch,
+            *(each.to(backend.device) for each in parts),
+            0.3,
+            cap,
+            sinks.to(backend.device) if has_sinks else None,
+        )
+        wanted = torch.cat([expected[slot][:, span] for slot, span in spans.items()], 1)
+        torch.testing.assert_close(out[0].transpose(0, 1).cpu().double(), wanted, rtol=0, atol=2e-5)
+        done = [each + counts.get(slot, 0) for slot, each in enumerate(done)]
+
+
+@pytest.mark.parametrize(
+    "segment", [Segment(count=2, pages=[9]), Segment(start=15, count=2, pages=[0]), Segment(count=3, pages=[0])]
+)
+def test_a_step_that_would_leave_the_cache_is_refused(segment):
+    with pytest.raises(ValueError, match="segment"):
+        Batch(Limits(8, 2, 32, 32)).fill(Step(token_ids=[1, 2], segments=[segment]))
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the variant is for x86")
+def test_the_kernels_for_cpus_without_avx512_pass_too():
+    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_products or (test_paged and not cpu)"]
+    done = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stdout

@@ -1,0 +1,102 @@
+"""Real daemons against transformers."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+from transformers import AutoTokenizer
+
+from tensorherd import Client, DoesNotFit, LocalCluster
+from tests.support.models import GPT2, SMOL, SMOL_360, greedy, hub_folder, random_prompts
+from tests.support.waiting import shards, usage, wait_for
+
+LENGTHS = [1, 2, 3, 5, 8, 15, 16, 17, 23, 31, 33, 47, 64, 90, 130, 300]
+STORY = (
+    "The lighthouse keeper climbed the stairs each evening, counted the ships, and wrote their names in a book. "
+    "In 1911 a storm took the lamp; she rowed 3 miles for oil, and came back before dark. "
+)
+
+
+def assert_says_what_transformers_says(model, folder, prompts, counts=None):
+    counts = counts or [4 + at % 7 for at in range(len(prompts))]
+
+    def check(prompt, count):
+        out = model.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True, logprobs=True)
+        return out.token_ids, pytest.approx(out.logprobs, abs=1e-3)
+
+    expected = [greedy(folder, prompt, count) for prompt, count in zip(prompts, counts, strict=True)]
+    assert check(prompts[-1], counts[-1]) == expected[-1]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        assert list(pool.map(check, prompts, counts)) == expected
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3])
+@pytest.mark.parametrize("name", [SMOL, GPT2])
+def test_a_real_model_says_what_transformers_says_alone_and_among_sixteen(client, name, stages):
+    model = client.deploy(name, stages=stages)
+    assert len({shard.node for shard in shards(model)}) == stages
+    story = AutoTokenizer.from_pretrained(hub_folder(name)).encode(STORY * 9)
+    prompts = [story[at : at + length] for at, length in enumerate(LENGTHS)]
+    assert_says_what_transformers_says(model, hub_folder(name), prompts)
+
+
+@pytest.mark.parametrize("stages", [1, 2, 3])
+@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_moe", "qwen3_next"])
+def test_windows_experts_and_recurrence_do_too(client, share, kind, stages):
+    model = client.deploy(f"share:{kind}", stages=stages)
+    assert_says_what_transformers_says(model, share / kind, random_prompts(LENGTHS))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_next"])
+def test_preemption_changes_no_answer(client, share, kind):
+    model = client.deploy(f"share:{kind}", stages=2, max_context=128, kv_tokens=160, step_tokens=24)
+    prompts = random_prompts([9, 14, 20, 30, 11, 5])
+    assert_says_what_transformers_says(model, share / kind, prompts, [60] * 6)
+    options = {"max_tokens": 60, "temperature": 1, "seed": 3, "frequency_penalty": 0.5, "ignore_eos": True}
+    alone = [model.generate(prompt, **options) for prompt in prompts]
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(lambda prompt: model.generate(prompt, **options), prompts)) == alone
+    wait_for(lambda: usage(model).preemptions > 0)
+
+
+@pytest.mark.parametrize(("codec", "compresses"), [("planes", True), ("gzip", True), ("none", False)])
+def test_the_codec_changes_the_bytes_on_the_link_and_not_the_answer(client, share, codec, compresses):
+    model = client.deploy("share:llama", stages=2, compression=codec, compression_min_size=0)
+    assert_says_what_transformers_says(model, share / "llama", random_prompts([200]))
+    traffic = wait_for(lambda: (each := shards(model)[0].traffic).raw_bytes >= 2 * 200 * 72 * 4 and each)
+    assert (traffic.wire_bytes < traffic.raw_bytes) == compresses
+
+
+def test_replicas_share_the_requests(client):
+    model = client.deploy("share:llama", replicas=3)
+    streams = [model.stream([5], ignore_eos=True) for _ in range(3)]
+    assert len({next(stream).token_ids[0] for stream in streams}) == 1
+    replicas = wait_for(
+        lambda: (all_ := client.status().deployment("llama").replicas) and all(r.usage.running for r in all_) and all_
+    )
+    assert len({replica.shards[0].node for replica in replicas}) == 3
+
+
+def test_a_model_too_large_for_either_worker_runs_on_both_and_each_takes_only_its_shard():
+    with LocalCluster(workers=2, memory="650MiB") as cluster, Client(cluster.token) as client:
+        with pytest.raises(DoesNotFit):
+            client.deploy(SMOL_360, stages=1, max_context=512)
+        model = client.deploy(SMOL_360, max_context=512)
+        prompt = AutoTokenizer.from_pretrained(hub_folder(SMOL_360)).encode(STORY)
+        assert_says_what_transformers_says(model, hub_folder(SMOL_360), [prompt])
+        assert len(shards(model)) == 2
+        for shard in shards(model):
+            assert (
+                shard.progress.total_bytes <= shard.progress.fetched_bytes <= 1.1 * shard.progress.total_bytes
+            )
+            *_, warm, process = sorted(
+                psutil.Process(cluster.workers[shard.node].process.pid).children(True), key=peak_bytes
+            )
+            assert peak_bytes(process) - peak_bytes(warm) < shard.memory_bytes < 0.9 * 650 * 2**20
+
+
+def peak_bytes(process):
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024
