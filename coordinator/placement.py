@@ -1,7 +1,7 @@
 """Finds what the cluster has free, and plans a deployment's missing replicas into it."""
 
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
@@ -12,6 +12,8 @@ from tensorherd.errors import DoesNotFit
 from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.model_pb2 import ModelProfile
 from tensorherd.v1.state_pb2 import PlacedShard, Placement
+
+NOISE = 1.25
 
 
 def planned_bytes(shards: Iterable[PlacedShard]) -> Counter[tuple[str, str]]:
@@ -34,15 +36,23 @@ def offers(state: ClusterState, nodes: Iterable[Node], replaced: Collection[Plac
     """The memory of the `replaced` counts as free, since they stop before their successors start."""
     planned = planned_bytes(state.placed_shards())
     freed = planned_bytes(shard for placement in replaced for shard in placement.shards)
+    devices = [(node, device) for node in nodes for device in node.heartbeat.devices]
+    alike = defaultdict(list)
+    for _, device in devices:
+        alike[device.description].append(device)
     found = []
-    for node in nodes:
-        for device in node.heartbeat.devices:
-            key = (node.record.id, device.name)
-            free = min(device.memory_bytes * (1 - RESERVE) - planned[key], device.available_bytes) + freed[key]
-            found.append(
-                Offer(key[0], node.record.name, device.name, max(int(free), 0), device.bandwidth, device.flops)
-            )
+    for node, device in devices:
+        key, twins = (node.record.id, device.name), alike[device.description]
+        free = min(device.memory_bytes * (1 - RESERVE) - planned[key], device.available_bytes) + freed[key]
+        bandwidth = _settled(device.bandwidth, (each.bandwidth for each in twins))
+        flops = _settled(device.flops, (each.flops for each in twins))
+        found.append(Offer(key[0], node.record.name, device.name, max(int(free), 0), bandwidth, flops))
     return found
+
+
+def _settled(speed: float, twins: Iterable[float]) -> float:
+    """Noise only ever slows a measurement, so a device is as fast as the same hardware that measured a little more."""
+    return max(each for each in twins if each <= speed * NOISE)
 
 
 def place_replicas(

@@ -1,8 +1,10 @@
 import json
 import os
+import runpy
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 
@@ -60,3 +62,20 @@ def test_the_coordinator_the_agent_and_the_client_do_without_torch():
     )
     script = f"import sys, {modules}; print(sorted({{'torch', 'transformers', 'numba'}} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
+
+
+def test_a_coordinator_logs_its_user_in_and_keeps_the_join_token_out_of_a_log(tmp_path):
+    home = {"XDG_CONFIG_HOME": str(tmp_path / "config")}
+    command = [TENSORHERD, "coordinator", "--dir", tmp_path, "--listen", "127.0.0.1:0", "--http", "off"]
+    with subprocess.Popen(command, env=os.environ | home, stdout=subprocess.PIPE, text=True) as coordinator:
+        try:
+            join = next(line for line in coordinator.stdout if "--join" in line)
+            assert join.strip() == f"tensorherd worker --join {tmp_path / 'join.token'}"
+            assert "No workers" in wait_for(lambda: run("status", env=home).stdout)
+        finally:
+            coordinator.terminate()
+
+
+def test_the_reference_is_up_to_date():
+    docs = Path(__file__).parent.parent / "docs"
+    assert runpy.run_path(docs / "write_reference.py")["page"]() == (docs / "reference.md").read_text()

@@ -30,7 +30,7 @@ def assert_matches_transformers(folder, device="cpu", dtype="float32", tolerance
     stages = [Stage(read_config(source), source, layers, backend, limits) for layers in (range(1), range(1, 4))]
     for stage in stages:
         stage.load()
-        stage.warm_up()
+        stage.warm_up(stage.step_sizes[0])
     expected = reference_model(folder)(torch.tensor([tokens])).logits[0].detach()
     for start, end in ((0, 21), (21, 48), (48, 49), (49, 50)):
         segment = Segment(start=start, count=end - start, pages=[2, 0, 3, 1], sample=True)

@@ -88,9 +88,7 @@ def test_a_model_too_large_for_either_worker_runs_on_both_and_each_takes_only_it
         assert_says_what_transformers_says(model, hub_folder(SMOL_360), [prompt])
         assert len(shards(model)) == 2
         for shard in shards(model):
-            assert (
-                shard.progress.total_bytes <= shard.progress.fetched_bytes <= 1.1 * shard.progress.total_bytes
-            )
+            assert shard.progress.total_bytes <= shard.progress.fetched_bytes <= 1.1 * shard.progress.total_bytes
             *_, warm, process = sorted(
                 psutil.Process(cluster.workers[shard.node].process.pid).children(True), key=peak_bytes
             )

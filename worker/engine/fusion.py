@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from tensorherd.worker.engine.kernels import elementwise
-from tensorherd.worker.engine.tape import Buffer, Kind, Operation, View, views_in
+from tensorherd.worker.engine.tape import Buffer, Kind, Operation, View
+from tensorherd.worker.engine.trees import leaves
 
 aten = torch.ops.aten
 
@@ -104,7 +105,7 @@ def _fused(flow: _Flow, operation: Operation) -> Operation:
 def optimise(operations: Sequence[Operation], result: Any) -> list[Operation]:
     """Fuse what matches, then drop what nothing reads."""
     flow, kept = _Flow(operations), []
-    needed: set[Buffer] = {view.buffer for view in views_in(result)}
+    needed: set[Buffer] = {view.buffer for view in leaves(View, result)}
     for operation in reversed(operations):
         # Without a result, a kernel writes to the KV cache; opaque code may keep state too.
         lasting = operation.kind is Kind.OPAQUE or not operation.results

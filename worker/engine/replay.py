@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorherd.worker.engine.fusion import optimise
 from tensorherd.worker.engine.kernels.program import Program
 from tensorherd.worker.engine.memory import reserve
-from tensorherd.worker.engine.tape import Buffer, Kind, Operation, View, record, views_in
+from tensorherd.worker.engine.tape import Buffer, Kind, Operation, View, record
+from tensorherd.worker.engine.trees import leaves, mapped
 
 ALIGNMENT = 64
 
@@ -31,11 +31,11 @@ class Workspace:
 def place(operations: Sequence[Operation], result: Any) -> tuple[dict[Buffer, int], int]:
     """Give each buffer the lowest offset that is free for as long as it lives. Also return the size of them all."""
     last_use = {view.buffer: index for index, each in enumerate(operations) for view in each.views}
-    last_use |= {view.buffer: len(operations) for view in views_in(result)}
+    last_use |= {view.buffer: len(operations) for view in leaves(View, result)}
     offsets: dict[Buffer, int] = {}
     alive: list[Buffer] = []
     size = 0
-    for index, views in enumerate([*(each.views for each in operations), views_in(result)]):
+    for index, views in enumerate([*(each.views for each in operations), leaves(View, result)]):
         alive = [buffer for buffer in alive if last_use[buffer] >= index]
         for buffer in (view.buffer for view in views):
             if buffer.fixed is not None or buffer in offsets:
@@ -51,11 +51,7 @@ def place(operations: Sequence[Operation], result: Any) -> tuple[dict[Buffer, in
 
 
 def _call_torch(function: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor]) -> None:
-    values = function(*args, **kwargs)
-    tensors = (
-        (values,) if isinstance(values, torch.Tensor) else [each for each in tree_leaves(values) if each is not None]
-    )
-    for result, value in zip(results, tensors, strict=True):
+    for result, value in zip(results, leaves(torch.Tensor, function(*args, **kwargs)), strict=True):
         result.copy_(value)
 
 
@@ -94,4 +90,4 @@ class Replay:
             start = view.offset + (self._offsets[view.buffer] // view.dtype.itemsize if fixed is None else 0)
             return torch.empty(0, dtype=view.dtype).set_(storage, start, view.shape, view.strides)
 
-        return tree_map_only(View, tensor, value)
+        return mapped(View, tensor, value)

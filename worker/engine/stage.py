@@ -80,10 +80,15 @@ class Stage:
     def load(self, on_bytes: Callable[[int], None] = lambda _: None) -> None:
         self._loader.load(self._names, self._backend, on_bytes)
 
-    def warm_up(self) -> None:
-        """Record every size of step now, so that no caller waits for it. The largest sizes the workspace."""
-        for size in sorted({self._padded(tokens) for tokens in range(1, self._limits.step_tokens + 1)}, reverse=True):
-            self._replay(size)
+    @property
+    def step_sizes(self) -> list[int]:
+        """Largest first, since the first to be recorded sizes the workspace."""
+        return sorted({self._padded(tokens) for tokens in range(1, self._limits.step_tokens + 1)}, reverse=True)
+
+    def warm_up(self, size: int) -> None:
+        """Record steps of one size before a caller has to wait for that."""
+        self._batch.fill(Step())
+        self._replay(size)
 
     def run(self, step: Step, incoming: Mapping[str, torch.Tensor]) -> Tensors:
         """Return what the next stage needs, or "logits" [samples, vocabulary]. They last until the next step."""

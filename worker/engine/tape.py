@@ -5,7 +5,8 @@ that reads its own data in Python cannot be recorded. Code that must do so runs 
 """
 
 import enum
-from collections.abc import Callable, Iterable, Iterator
+import functools
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,10 +15,10 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tensorherd.worker.engine.kernels.program import Program
 from tensorherd.worker.engine.kernels.vectors import Instruction
+from tensorherd.worker.engine.trees import leaves, mapped
 
 MAX_FOLDED_VALUES = 2**16
 """A larger constant is computed at each step, since every tape would keep its own copy."""
@@ -61,13 +62,9 @@ class Operation:
     results: tuple[View, ...]
     kwargs: dict[str, Any] = field(default_factory=dict)
 
-    @property
-    def views(self) -> Iterator[View]:
-        return views_in((self.args, self.kwargs, self.results))
-
-
-def views_in(value: Any) -> Iterator[View]:
-    return (leaf for leaf in tree_leaves(value) if isinstance(leaf, View))
+    @functools.cached_property
+    def views(self) -> list[View]:
+        return leaves(View, (self.args, self.kwargs, self.results))
 
 
 class _Recorder(TorchDispatchMode):
@@ -88,10 +85,10 @@ class _Recorder(TorchDispatchMode):
             layout = (tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
             return tensor if buffer is None else View(buffer, *layout)
 
-        return tree_map_only(torch.Tensor, one, value)
+        return mapped(torch.Tensor, one, value)
 
     def append(self, kind: Kind, function: Any, args: Any, kwargs: Any, written: list[torch.Tensor]) -> None:
-        results = tuple(views_in(self.describe(written)))
+        results = tuple(leaves(View, self.describe(written)))
         for result in results:
             result.buffer.writes += 1
         self.operations.append(Operation(kind, function, self.describe(tuple(args)), results, self.describe(kwargs)))
@@ -113,7 +110,8 @@ class _Recorder(TorchDispatchMode):
             self.append(Kind.IN_PLACE, func, args, kwargs, written)
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        fresh = [each for each in _tensors(result) if _identity(each) not in set(map(_identity, operands))]
+        known = set(map(_identity, operands))
+        fresh = [each for each in _tensors(result) if _identity(each) not in known]
         if fresh and (varying or not operands or sum(each.numel() for each in fresh) > MAX_FOLDED_VALUES):
             self._buffers |= {_identity(each): Buffer(each.untyped_storage().nbytes()) for each in fresh}
             if func is torch.ops.aten.empty.memory_format:
@@ -138,7 +136,7 @@ def _identity(tensor: torch.Tensor) -> StorageWeakRef:
 
 
 def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+    return leaves(torch.Tensor, value)
 
 
 _recorder: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)

@@ -67,11 +67,16 @@ class Compute:
             prompts = Prompts(read_tokenizer(source), *settings)
         self.progress.total_bytes = self._stage.stored_bytes
         self._stage.load(count)
-        self._stage.warm_up()
+        self.cold_sizes = self._stage.step_sizes
+        self.warm_up()
+        return prompts
+
+    def warm_up(self) -> None:
+        """Record one more size of step."""
+        self._stage.warm_up(self.cold_sizes.pop(0))
         # A full collection over transformers' objects would stall a step for a tenth of a second.
         gc.collect()
         gc.freeze()
-        return prompts
 
     def process(self, parcel: Parcel, link_rate: float) -> Parcel:
         """Return the parcel for the next stage."""

@@ -68,6 +68,8 @@ class Shard:
                 self._front.reset()
             self._loaded = True
             self._changed.set()
+            while self._compute.cold_sizes:  # One at a time, so that steps get their turn in between.
+                await self._thread.submit(self._compute.warm_up)
             await self._crash
 
         await run_together(work(), self._dialer.run(self._outlet.open), self._keep_reporting(port, report))
