@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any, Self, Unpack
 
@@ -13,8 +13,10 @@ from google.protobuf.empty_pb2 import Empty
 from tensorherd.client import requests
 from tensorherd.client.requests import Messages, Prompt, SamplingOptions
 from tensorherd.client.results import Output, Status
+from tensorherd.errors import Unavailable
+from tensorherd.specs import ClientSettings
 from tensorherd.tokens import Token
-from tensorherd.v1.cluster_pb2 import DeploymentStatus, Named, TokenInfo
+from tensorherd.v1.cluster_pb2 import DeploymentStatus, TokenInfo
 from tensorherd.v1.cluster_pb2_grpc import ClusterStub
 from tensorherd.v1.inference_pb2_grpc import InferenceStub
 from tensorherd.wire.channels import CLIENT_KEEPALIVE, Contact, contact
@@ -27,12 +29,23 @@ class _Connection:
         self.channel = grpc.aio.secure_channel(*reached.dial(CLIENT_KEEPALIVE))
         self.methods = vars(ClusterStub(self.channel)) | vars(InferenceStub(self.channel))
 
+    @contextlib.contextmanager
+    def calling(self) -> Iterator[None]:
+        try:
+            with calling(self.peer):
+                yield
+        except asyncio.CancelledError:
+            # This is how gRPC ends the calls on a channel that is closed.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise Unavailable("this client has been closed") from None
+
 
 class AsyncClient:
     """It connects on its first call, and then belongs to that event loop until it is closed."""
 
-    def __init__(self, token: str | os.PathLike[str] | None = None, *, timeout: float = 10) -> None:
-        self._token, self._timeout = Token.find(token), timeout
+    def __init__(self, token: str | os.PathLike[str] | None = None, *, timeout: float | str = 10) -> None:
+        self._token, self._timeout = Token.find(token), ClientSettings.parse({"timeout": timeout}).timeout
         self._connection: _Connection | None = None
         self._connecting = asyncio.Lock()
 
@@ -58,7 +71,7 @@ class AsyncClient:
         return AsyncModel(self, name)
 
     async def undeploy(self, name: str) -> None:
-        await self._call("Undeploy", Named(name=name))
+        await self._call("Undeploy", requests.named(name))
 
     async def identify(self) -> TokenInfo:
         info: TokenInfo = await self._call("Identify", Empty())
@@ -71,10 +84,10 @@ class AsyncClient:
         return list((await self._call("ListTokens", Empty())).tokens)
 
     async def revoke_token(self, name: str) -> None:
-        await self._call("RevokeToken", Named(name=name))
+        await self._call("RevokeToken", requests.named(name))
 
     async def remove_node(self, name: str) -> None:
-        await self._call("RemoveNode", Named(name=name))
+        await self._call("RemoveNode", requests.named(name))
 
     async def close(self) -> None:
         connection, self._connection = self._connection, None
@@ -95,14 +108,14 @@ class AsyncClient:
 
     async def _call(self, method: str, request: Any) -> Any:
         connection = await self._connected()
-        with calling(connection.peer):
+        with connection.calling():
             return await connection.methods[method](request, metadata=connection.metadata, timeout=self._timeout)
 
     async def _stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
         connection = await self._connected()
         replies = connection.methods[method](request, metadata=connection.metadata)
         try:
-            with calling(connection.peer):
+            with connection.calling():
                 async for reply in replies:
                     yield reply
         finally:

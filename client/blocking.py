@@ -13,8 +13,9 @@ from tensorherd.client import requests
 from tensorherd.client.requests import Messages, Prompt, SamplingOptions
 from tensorherd.client.results import Output, Status
 from tensorherd.errors import Unavailable
+from tensorherd.specs import ClientSettings
 from tensorherd.tokens import Token
-from tensorherd.v1.cluster_pb2 import DeploymentStatus, Named, TokenInfo
+from tensorherd.v1.cluster_pb2 import DeploymentStatus, TokenInfo
 from tensorherd.v1.cluster_pb2_grpc import ClusterStub
 from tensorherd.v1.inference_pb2_grpc import InferenceStub
 from tensorherd.wire.channels import CLIENT_KEEPALIVE, contact
@@ -27,8 +28,9 @@ class Client:
     `timeout` bounds connecting and each short call. Deploying and generating take as long as they need.
     """
 
-    def __init__(self, token: str | os.PathLike[str] | None = None, *, timeout: float = 10) -> None:
-        self._contact, self._timeout = contact(Token.find(token), timeout), timeout
+    def __init__(self, token: str | os.PathLike[str] | None = None, *, timeout: float | str = 10) -> None:
+        self._timeout = ClientSettings.parse({"timeout": timeout}).timeout
+        self._contact = contact(Token.find(token), self._timeout)
         self._peer = f"the coordinator at {self._contact.address}"
         self._channel = grpc.secure_channel(*self._contact.dial(CLIENT_KEEPALIVE))
         self._cluster, self._inference = ClusterStub(self._channel), InferenceStub(self._channel)
@@ -56,7 +58,7 @@ class Client:
         return Model(self, name)
 
     def undeploy(self, name: str) -> None:
-        self._call(self._cluster.Undeploy, Named(name=name))
+        self._call(self._cluster.Undeploy, requests.named(name))
 
     def identify(self) -> TokenInfo:
         """The name, scope and expiry of this client's token."""
@@ -70,10 +72,10 @@ class Client:
         return list(self._call(self._cluster.ListTokens, Empty()).tokens)
 
     def revoke_token(self, name: str) -> None:
-        self._call(self._cluster.RevokeToken, Named(name=name))
+        self._call(self._cluster.RevokeToken, requests.named(name))
 
     def remove_node(self, name: str) -> None:
-        self._call(self._cluster.RemoveNode, Named(name=name))
+        self._call(self._cluster.RemoveNode, requests.named(name))
 
     def close(self) -> None:
         self._channel.close()

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from tensorherd.errors import InvalidRequest, suggest
-from tensorherd.specs import DeploymentSpec, TokenSpec
-from tensorherd.v1.cluster_pb2 import CreateTokenRequest, DeployRequest
+from tensorherd.specs import DeploymentSpec, NameSpec, TokenSpec
+from tensorherd.v1.cluster_pb2 import CreateTokenRequest, DeployRequest, Named
 from tensorherd.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, Sampling, TokenIds
 from tensorherd.wire.channels import MAX_MESSAGE_BYTES
 
@@ -48,9 +48,14 @@ def generate_request(deployment: str, prompt: Prompt | Messages, options: Sampli
 
 
 def as_messages(messages: Messages) -> Messages:
-    if isinstance(messages, str | Mapping) or not all(isinstance(message, Mapping) for message in messages):
+    listed = list(messages) if isinstance(messages, Iterable) and not isinstance(messages, str | Mapping) else [None]
+    if not all(isinstance(message, Mapping) for message in listed):
         raise InvalidRequest('chat takes a list of messages such as {"role": "user", "content": "Hello"}')
-    return messages
+    return listed  # type: ignore[return-value]
+
+
+def named(name: str) -> Named:
+    return Named(name=NameSpec.parse({"name": name}).name)
 
 
 def deploy_request(model: str | os.PathLike[str], options: Mapping[str, Any]) -> DeployRequest:
@@ -81,6 +86,7 @@ def _sampling(options: Mapping[str, Any]) -> Sampling:
 def _prompt(prompt: Any) -> dict[str, Any]:
     if isinstance(prompt, str):
         return {"text": prompt}
+    prompt = prompt.tolist() if hasattr(prompt, "tolist") else prompt
     items: list[Any] = (
         list(prompt) if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | Mapping) else [None]
     )

@@ -40,7 +40,7 @@ class Status:
         self.nodes, self.deployments = list(message.nodes), list(message.deployments)
 
     def deployment(self, name: str) -> DeploymentStatus:
-        return look_up("deployment", name, {each.name: each for each in self.deployments})
+        return look_up("deployment", str(name), {each.name: each for each in self.deployments})
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self._message) | {"jobs": []}

@@ -82,8 +82,8 @@ class Controller:
             await self._plan(deployment)
         except TensorherdError as error:
             if not deployment.record.served:
-                await self._abandon(deployment, to_message(error))
-            elif str(error) != deployment.lack:
+                return await self._abandon(deployment, to_message(error))
+            if str(error) != deployment.lack:
                 log.warning("%s has lost a replica: %s", deployment.spec.name, error)
             deployment.lack, deployment.plan_after = str(error), time.monotonic() + self._settings.replan_interval
             self._ledger.announce()

@@ -7,13 +7,15 @@ from dataclasses import replace
 
 from tensorherd.coordinator.costs import Offer
 from tensorherd.coordinator.planner import RESERVE, plan
-from tensorherd.coordinator.state import ClusterState, Node
+from tensorherd.coordinator.state import ClusterState, Node, context_for
 from tensorherd.errors import DoesNotFit
 from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.model_pb2 import ModelProfile
 from tensorherd.v1.state_pb2 import PlacedShard, Placement
 
 NOISE = 1.25
+PROCESS_BYTES = 400 * 2**20
+"""What a shard takes beyond its budget: Python's objects and the tokenizer, or a GPU's context."""
 
 
 def planned_bytes(shards: Iterable[PlacedShard]) -> Counter[tuple[str, str]]:
@@ -25,8 +27,7 @@ def planned_bytes(shards: Iterable[PlacedShard]) -> Counter[tuple[str, str]]:
 
 
 def eligible_nodes(state: ClusterState, spec: DeploymentSpec, now: float) -> list[Node]:
-    named = [state.node_named(name) for name in spec.nodes]
-    nodes = [node for node in state.live_nodes(now) if not named or node in named]
+    nodes = [node for node in state.live_nodes(now) if not spec.nodes or node.record.name in spec.nodes]
     if not nodes:
         raise DoesNotFit(f"no worker is available for {spec.name}; start one with `tensorherd worker --join TOKEN`")
     return nodes
@@ -43,7 +44,8 @@ def offers(state: ClusterState, nodes: Iterable[Node], replaced: Collection[Plac
     found = []
     for node, device in devices:
         key, twins = (node.record.id, device.name), alike[device.description]
-        free = min(device.memory_bytes * (1 - RESERVE) - planned[key], device.available_bytes) + freed[key]
+        available = device.available_bytes - PROCESS_BYTES
+        free = min(device.memory_bytes * (1 - RESERVE) - planned[key], available) + freed[key]
         bandwidth = _settled(device.bandwidth, (each.bandwidth for each in twins))
         flops = _settled(device.flops, (each.flops for each in twins))
         found.append(Offer(key[0], node.record.name, device.name, max(int(free), 0), bandwidth, flops))
@@ -58,7 +60,20 @@ def _settled(speed: float, twins: Iterable[float]) -> float:
 def place_replicas(
     profile: ModelProfile, spec: DeploymentSpec, free: Sequence[Offer], kept: Sequence[Placement]
 ) -> list[Placement]:
-    """Return `kept` and the new ones. A replica shares a device with another only if it must."""
+    """Return `kept` and the new ones. Caches stay at their least if larger ones would crowd out a replica."""
+    try:
+        return _place(profile, spec, free, kept)
+    except DoesNotFit:
+        least = spec.model_copy(update={"kv_tokens": spec.kv_tokens or context_for(spec, profile)})
+        if spec.replicas == 1 or least == spec:
+            raise
+        return _place(profile, least, free, kept)
+
+
+def _place(
+    profile: ModelProfile, spec: DeploymentSpec, free: Sequence[Offer], kept: Sequence[Placement]
+) -> list[Placement]:
+    """A replica shares a device with another only if it must."""
     placements = list(kept)
     while len(placements) < spec.replicas:
         taken = planned_bytes(shard for placement in placements for shard in placement.shards)
@@ -67,7 +82,10 @@ def place_replicas(
         except DoesNotFit:
             if not placements:
                 raise
-            placement = plan(profile, spec, free)
+            try:
+                placement = plan(profile, spec, free)
+            except DoesNotFit as error:
+                raise DoesNotFit(f"{len(placements)} of {spec.replicas} replicas fit. For one more: {error}") from None
         placement.id, used = secrets.token_hex(8), planned_bytes(placement.shards)
         free = [replace(offer, free_bytes=offer.free_bytes - used[offer.node_id, offer.device]) for offer in free]
         placements.append(placement)

@@ -153,11 +153,12 @@ class _Search:
         costs = self._costs[roomiest[0]]
         whole = self._memory[roomiest[0]][0, -1]
         weights, working = costs.weights[0, -1], costs.working[0, -1]
+        lever = "--kv-tokens" if self._least_kv > self._context else "--max-context"
         free = ", ".join(f"{offer} has {format_size(offer.free_bytes)}" for offer in roomiest[:8])
         return DoesNotFit(
             f"{self._spec.name} needs {format_size(whole)} ({format_size(weights)} weights, "
             f"{format_size(whole - weights - working)} KV for {self._least_kv} tokens, "
             f"{format_size(working)} activations); "
             f"{free}{', ...' * (len(roomiest) > 8)} free after the {RESERVE:.0%} reserve. "
-            f"The best cut is {format_size(missing)} short. Add a worker, or lower --max-context."
+            f"The best cut is {format_size(missing)} short. Add a worker, or lower {lever}."
         )

@@ -34,12 +34,8 @@ Action = Place | MarkServed | Abandon
 
 
 def intact(state: ClusterState, deployment: Deployment, now: float) -> list[Placement]:
-    """The replicas that have lost no host."""
-    return [
-        placement
-        for placement in deployment.record.replicas
-        if all(state.node_state(shard.node, now) != NodeState.FAILED for shard in placement.shards)
-    ]
+    """The replicas that have lost no host, and no device or budget on one."""
+    return [each for each in deployment.record.replicas if not state.loss(each, now)]
 
 
 def reconcile(state: ClusterState, now: float) -> Iterator[Action]:

@@ -11,7 +11,7 @@ from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.state import Deployment, shard_id
 from tensorherd.coordinator.views import cluster_status, deployment_status
-from tensorherd.errors import AlreadyExists, NotFound, look_up
+from tensorherd.errors import AlreadyExists, NotFound, Unavailable, look_up
 from tensorherd.specs import DeploymentSpec, TokenSpec
 from tensorherd.states import DeploymentState
 from tensorherd.tasks import wait_for_event
@@ -65,6 +65,8 @@ class ClusterService:
     async def Deploy(self, request: DeployRequest, _: Context) -> AsyncIterator[DeploymentStatus]:
         spec = DeploymentSpec.from_struct(request.spec)
         Compression(spec.compression, spec.compression_level)
+        for name in spec.nodes:
+            self._state.node_named(name)
         await self._ledger.change(lambda: self._create(spec))
         deployment, shown = look_up("deployment", spec.name, self._state.deployments), DeploymentStatus()
         while shown.state != DeploymentState.READY:
@@ -74,6 +76,8 @@ class ClusterService:
                 raise from_message(deployment.record.failure)
             if self._state.deployments.get(spec.name) is not deployment:
                 raise NotFound(f"{spec.name} was undeployed before it was ready")
+            if deployment.lack:
+                raise Unavailable(f"{spec.name} is deployed, but has lost a replica: {deployment.lack}")
             if (status := deployment_status(self._state, deployment, time.monotonic())) != shown:
                 yield (shown := status)
             else:

@@ -1,5 +1,6 @@
 """What the coordinator knows: records, which are stored, and observations, which the workers supply again."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -137,11 +138,25 @@ class ClusterState:
             for stage, shard in enumerate(placement.shards)
         )
 
+    def loss(self, placement: Placement, now: float) -> str:
+        """Why a replica cannot stay where it is, if it cannot."""
+        for shard in placement.shards:
+            if shard.node not in self.nodes:
+                return "one of its workers was removed"
+            name, devices = self.node_name(shard.node), self.nodes[shard.node].heartbeat.devices
+            if self.node_state(shard.node, now) == NodeState.FAILED:
+                return f"the worker {name} has failed"
+            budget = sum(device.memory_bytes for device in devices if device.name == shard.device)
+            here = itertools.takewhile(lambda other, shard=shard: other != shard, self.placed_shards())  # type: ignore[misc]
+            earlier = sum(each.memory_bytes for each in here if (each.node, each.device) == (shard.node, shard.device))
+            if devices and earlier + shard.memory_bytes > budget:
+                return f"the worker {name} no longer has room for it on {shard.device}"
+        return ""
+
     def problem(self, placement: Placement, now: float) -> Error | None:
         """What is wrong with a replica, beyond its not being ready yet."""
-        for shard in placement.shards:
-            if (state := self.node_state(shard.node, now)) == NodeState.FAILED:
-                return Error(kind="Unavailable", message=f"the worker {self.node_name(shard.node)} has {state}")
+        if loss := self.loss(placement, now):
+            return Error(kind="Unavailable", message=loss)
         for stage, shard in enumerate(placement.shards):
             if (report := self.report(placement, stage)).state == ShardState.FAILED:
                 where = f"layers {shard.first_layer}-{shard.end_layer - 1} on {self.node_name(shard.node)}"

@@ -53,7 +53,7 @@ def condition(state: ClusterState, deployment: Deployment, now: float) -> tuple[
     if not unready:
         return DeploymentState.READY, ""
     problem = next(filter(None, (state.problem(placement, now) for placement in unready)), None)
-    reason = f"{problem.message}. {deployment.lack}".strip() if problem else "its shards are not all ready"
+    reason = f"{problem.message.rstrip('.')}. {deployment.lack}".strip() if problem else "its shards are not all ready"
     return DeploymentState.DEGRADED, reason
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorherd.errors import ConfigError
+from tensorherd.files import make_directory
 from tensorherd.settings import DaemonSettings
 from tensorherd.tasks import run_together
 
@@ -78,8 +79,8 @@ async def _feed_watchdog() -> None:
 
 @contextlib.contextmanager
 def _own(directory: Path) -> Iterator[None]:
+    make_directory(directory)
     try:
-        directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         lock = (directory / "lock").open("a+")
     except OSError as error:
         raise ConfigError(f"cannot use the directory {directory}: {error.strerror}") from None

@@ -5,6 +5,15 @@ import os
 import tempfile
 from pathlib import Path
 
+from tensorherd.errors import ConfigError
+
+
+def make_directory(path: Path) -> None:
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ConfigError(f"cannot use the directory {path}: {error.strerror}") from None
+
 
 def write_private(path: Path, data: bytes) -> None:
     """Replace `path` at once with a file of mode 0600 that is on the disk when this returns."""

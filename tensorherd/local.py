@@ -15,6 +15,7 @@ from typing import Any, Self
 
 from tensorherd.client.blocking import Client
 from tensorherd.errors import ConfigError, InvalidRequest
+from tensorherd.files import make_directory
 from tensorherd.settings import CoordinatorSettings, WorkerSettings
 from tensorherd.tokens import Token
 from tensorherd.worker.hardware import usable_cores
@@ -34,7 +35,7 @@ class Daemon:
 
     def start(self) -> None:
         (CoordinatorSettings if self.kind == "coordinator" else WorkerSettings).parse(self.settings, error=ConfigError)
-        self.dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+        make_directory(self.dir)
         config = self.dir / "config.yaml"
         config.write_text(json.dumps({**self.settings, "dir": self.dir, "exit_with_stdin": True}, default=str))
         with self.log.open("ab") as log:
@@ -53,8 +54,9 @@ class Daemon:
 
     def check(self) -> None:
         if self.process.poll() is not None:
-            last = self.log.read_text(errors="replace").strip().rpartition("\n")[2].removeprefix("error: ")
-            raise ConfigError(f"{self.dir.name} stopped: {last}")
+            lines = self.log.read_text(errors="replace").splitlines() or [""]
+            last = next((line for line in reversed(lines[-20:]) if line.startswith("error: ")), lines[-1])
+            raise ConfigError(f"{self.dir.name} stopped: {last.removeprefix('error: ')}")
 
     def stop(self) -> None:
         self.process.terminate()
@@ -80,8 +82,8 @@ class LocalCluster:
         timeout: float = 180,
         **settings: Any,
     ) -> None:
-        if isinstance(workers, int) and not 0 <= workers <= 256:
-            raise InvalidRequest(f"workers must be from 0 to 256, not {workers}")
+        if not isinstance(workers, list | tuple) and not (isinstance(workers, int) and 0 <= workers <= 256):
+            raise InvalidRequest(f"workers must be a number from 0 to 256, or a list of settings, not {workers!r}")
         each = [{}] * workers if isinstance(workers, int) else workers
         self._temporary, self._timeout = dir is None, timeout
         self.dir = Path(tempfile.mkdtemp(prefix="tensorherd-") if dir is None else dir).absolute()
@@ -130,6 +132,7 @@ class LocalCluster:
 
     def _start_coordinator(self, settings: Mapping[str, Any]) -> None:
         token_file = self.dir / "coordinator" / "admin.token"
+        make_directory(token_file.parent)
         before = token_file.stat().st_ino if token_file.exists() else None
         listen = str(Token.given(token_file).addresses[0]) if before else "127.0.0.1:0"
         defaults = {"listen": listen, "http": "off", "login": False}

@@ -25,7 +25,7 @@ def check_sampling(sampling: Sampling) -> None:
         if field.name in _RANGES:
             allows, wording = _RANGES[field.name]
             if not math.isfinite(value) or not allows(value):
-                raise InvalidRequest(f"{field.name} must be {wording}, not {value:g}")
+                raise InvalidRequest(f"{field.name} must be {wording}, not {value}")
     if len(sampling.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in sampling.stop):
         raise InvalidRequest(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
 

@@ -59,15 +59,17 @@ class DaemonSettings(Declared):
     exit_with_stdin: bool = Field(False, description="Stop when standard input closes, as when a parent process dies.")
 
     @classmethod
+    def variables(cls, environment: Mapping[str, str]) -> dict[str, Any]:
+        return {key: value for key in cls.model_fields if (value := environment.get(f"TENSORHERD_{key.upper()}"))}
+
+    @classmethod
     def load(cls, flags: Mapping[str, Any], config: Path | None, environment: Mapping[str, str]) -> Self:
         config = config or (Path(name) if (name := environment.get("TENSORHERD_CONFIG")) else None)
         values, origins = read_mapping(config) if config else ({}, {})
-        for key in cls.model_fields:
-            variable = f"TENSORHERD_{key.upper()}"
-            if key in flags:
-                values[key], origins[key] = flags[key], "--" + key.replace("_", "-")
-            elif environment.get(variable):
-                values[key], origins[key] = environment[variable], variable
+        for key, value in cls.variables(environment).items():
+            values[key], origins[key] = value, f"TENSORHERD_{key.upper()}"
+        for key, value in flags.items():
+            values[key], origins[key] = value, "--" + key.replace("_", "-")
         return cls.parse(values, origins, ConfigError)
 
 

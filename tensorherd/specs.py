@@ -80,7 +80,14 @@ class DeploymentSpec(Spec):
         return self
 
 
-class TokenSpec(Declared):
+class NameSpec(Declared):
     name: Name
+
+
+class TokenSpec(NameSpec):
     scope: Annotated[Scope, Lowercase]
     ttl: Duration | None = None
+
+
+class ClientSettings(Declared):
+    timeout: Duration

@@ -15,7 +15,7 @@ from tensorherd.files import read_text, write_private
 from tensorherd.units import Address
 
 PREFIX = "th1_"
-MAX_LENGTH = 4096
+MAX_LENGTH, MAX_ADDRESSES = 4096, 11
 _PIN_BYTES, _SECRET_BYTES, _CHECK_BYTES = 32, 24, 4
 
 
@@ -58,7 +58,7 @@ class Token:
     @classmethod
     def given(cls, token_or_file: str | os.PathLike[str]) -> "Token":
         """A token as a user gave it: the text itself, or the path of a file with it."""
-        text = os.fspath(token_or_file).strip()
+        text = str(os.fspath(token_or_file) if isinstance(token_or_file, os.PathLike) else token_or_file).strip()
         if text.startswith(PREFIX):
             return cls.parse(text)
         try:

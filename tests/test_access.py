@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
@@ -27,7 +28,7 @@ from tensorherd.wire.link import Link
 from tensorherd.wire.status import calling
 from tensorherd.worker.identity import IdentityFile
 from tests.support.processes import shard_ports
-from tests.support.waiting import wait_for
+from tests.support.waiting import usage, wait_for
 
 
 @pytest.fixture
@@ -147,3 +148,19 @@ def test_worker_ports_serve_only_whom_they_expect(client, cluster):
             == "Unavailable"
         )
         assert asyncio.run(refusal(address, Credentials(target.authority, None, None))) == "Unavailable"
+
+
+def test_revoking_a_token_ends_a_call_that_is_still_queued(client):
+    model = client.deploy("share:llama", max_batch=1)
+    ahead = [model.stream([5], ignore_eos=True) for _ in range(3)]
+    with ThreadPoolExecutor() as pool:
+        for stream in ahead:
+            pool.submit(list, stream)
+        wait_for(lambda: usage(model).waiting == 2)
+        queued = pool.submit(Client(client.create_token("queued", "infer")).model("llama").generate, [5])
+        wait_for(lambda: usage(model).waiting == 3)
+        client.revoke_token("queued")
+        with pytest.raises(Unauthenticated, match="revoked"):
+            queued.result()
+        assert usage(model).running
+        client.undeploy("llama")

@@ -133,7 +133,7 @@ def test_a_removed_worker_stops_and_its_name_is_free(own, admin):
     worker = own.workers["worker-2"]
     admin.remove_node("worker-2")
     assert worker.process.wait(10) == 1
-    assert "removed from the cluster" in worker.log.read_text()
+    assert worker.log.read_text().endswith("removed from the cluster; it may --join again\n")
     worker.stop()
     worker.settings["join"] = own.token
     worker.start()

@@ -104,3 +104,10 @@ def test_a_plan_fits_and_no_other_cut_on_its_devices_has_a_faster_slowest_stage(
 def test_a_large_cluster_uses_its_fast_hosts():
     offers = [offer(f"h{at}", 2 + at % 3, speed=10 if at < 8 else 1) for at in range(64)]
     assert set(layout(plan(model_profile(126), spec(), offers))) <= {f"h{at}" for at in range(8)}
+
+
+def test_caches_do_not_grow_at_the_cost_of_a_replica():
+    least = plan(model_profile(), spec(kv_tokens=1024), [offer("a", 9)]).shards[0].memory_bytes / GIB
+    assert len(place_replicas(model_profile(), spec(replicas=3), [offer("a", 3.01 * least)], [])) == 3
+    with pytest.raises(DoesNotFit, match="3 of 4 replicas fit"):
+        place_replicas(model_profile(), spec(replicas=4), [offer("a", 3.01 * least)], [])

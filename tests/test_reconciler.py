@@ -86,3 +86,10 @@ def test_a_worker_obeys_no_older_epoch_and_no_other_cluster():
     epochs = [("x", 2, 5), ("x", 3, 0), ("x", 2, 4), ("x", 1, 9), ("y", 9, 9)]
     verdicts = [is_current(Epoch(cluster=name, term=term, counter=count), obeyed) for name, term, count in epochs]
     assert verdicts == [True, True, False, False, False]
+
+
+def test_a_replica_is_placed_again_when_its_host_returns_with_less_memory(state):
+    place(state)
+    state.deployments["m"].record.served = True
+    state.nodes["a"].heartbeat.devices[0].memory_bytes = GIB
+    assert actions(state, 0) == [Place]

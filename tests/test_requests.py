@@ -3,9 +3,11 @@
 import asyncio
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
-from tensorherd import AsyncClient, Client, InvalidRequest, NotFound, Overloaded
+from tensorherd import AsyncClient, Client, InvalidRequest, LocalCluster, NotFound, Overloaded, TensorherdError
+from tensorherd.client.blocking import Model
 from tests.support.models import SMOL, greedy, hub_folder
 from tests.support.waiting import usage, wait_for
 
@@ -121,3 +123,22 @@ def test_the_async_client_does_what_the_blocking_one_does(model, cluster):
 
     asyncio.run(calls())
     assert {name for name in vars(Client) if name[0] != "_"} == {name for name in vars(AsyncClient) if name[0] != "_"}
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda client: client.undeploy("\udcff"),
+        lambda client: client.undeploy(client),
+        lambda client: client.model(None),
+        lambda client: Model(client, "m").chat(None),
+        lambda client: Model(client, "m").generate(torch.tensor(5)),
+        lambda _: Client(b"th1_"),
+        lambda _: Client(timeout=-1),
+        lambda _: LocalCluster(workers="2"),
+        lambda _: LocalCluster(dir="/dev/null/up"),
+    ],
+)
+def test_an_argument_of_the_wrong_kind_is_a_tensorherd_error(client, mistake):
+    with pytest.raises(TensorherdError):
+        mistake(client)

@@ -15,7 +15,7 @@ import grpc
 from tensorherd.errors import AlreadyExists, ConfigError, TensorherdError, Unauthenticated
 from tensorherd.settings import WorkerSettings
 from tensorherd.tasks import run_together, wait_for_event
-from tensorherd.tokens import Token
+from tensorherd.tokens import MAX_ADDRESSES, Token
 from tensorherd.v1.node_pb2 import Assignment, Epoch, Heartbeat, JoinRequest, RenewRequest
 from tensorherd.v1.node_pb2_grpc import MembershipStub
 from tensorherd.wire.certificates import new_key, signing_request
@@ -49,7 +49,7 @@ class Membership:
         """Return the worker's name. One that has joined needs neither a token nor the coordinator for this."""
         known = self.identity.read() if self.identity.path.exists() else None
         if known and known.token:
-            self._check_unchanged(known)
+            self._take_settings(known)
             return known.name
         if not self._settings.join:
             raise ConfigError(f"{self._settings.dir} has not joined a cluster yet; give --join TOKEN")
@@ -90,13 +90,19 @@ class Membership:
         listen = self._settings.advertise or self._settings.listen
         return reached.local_host if listen.is_wildcard else listen.host
 
-    def _check_unchanged(self, known: Identity) -> None:
+    def _take_settings(self, known: Identity) -> None:
+        """A token of the same cluster may bring new addresses, as when the coordinator has moved."""
         where, settings = self._settings.dir, self._settings
         if settings.name not in (None, known.name):
             raise ConfigError(f"{where} has joined as {known.name}; give {settings.name} its own --dir")
         with contextlib.suppress(Unauthenticated):  # A token's file may be gone once it has been used.
-            if settings.join and Token.given(settings.join).pin != Token.parse(known.token).pin:
+            own, given = Token.parse(known.token), Token.given(settings.join or known.token)
+            if given.pin != own.pin:
                 raise ConfigError(f"{where} belongs to another cluster than this token; give it another --dir")
+            if not {*given.addresses} <= {*own.addresses}:
+                addresses = tuple(dict.fromkeys((*given.addresses, *own.addresses)))[:MAX_ADDRESSES]
+                known.token = Token(addresses, own.pin, own.secret).encode()
+                self.identity.write(known)
 
     @contextlib.asynccontextmanager
     async def _connected(self, token: Token) -> AsyncIterator[tuple["MembershipAsyncStub", Contact]]:

@@ -13,6 +13,8 @@ from tensorherd.cli.flags import flags_of
 from tensorherd.settings import CoordinatorSettings, WorkerSettings, state_home
 
 app = typer.Typer()
+_UPS_OWN = ("dir", "name", "join", "listen", "advertise")
+"""The variables that `up` does not pass on, since each of its daemons needs its own value."""
 Config = Annotated[Path | None, typer.Option(help="A YAML file with the same keys as the flags.")]
 
 
@@ -43,16 +45,20 @@ def up(
     share: Annotated[Path | None, typer.Option(help="A directory whose folders can be deployed as share:NAME.")] = None,
     memory: Annotated[str | None, typer.Option(help="Each worker's budget.")] = None,
 ) -> None:
-    """Run a coordinator and workers on this machine until Ctrl-C, and log in to them."""
+    """Run a coordinator and workers on this machine until Ctrl-C, and log in to them. TENSORHERD_* variables apply."""
     from tensorherd.local import LocalCluster
     from tensorherd.tokens import Token, log_in
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    settings: dict[str, Any] = {"share": share, **({"memory": memory} if memory else {})}
+    flags: dict[str, Any] = {key: value for key, value in {"share": share, "memory": memory}.items() if value}
+    settings, coordinating = (
+        {key: value for key, value in declared.variables(os.environ).items() if key not in _UPS_OWN}
+        for declared in (WorkerSettings, CoordinatorSettings)
+    )
     print("Starting the daemons...", flush=True)
     with (
         contextlib.suppress(KeyboardInterrupt),
-        LocalCluster(workers, dir=dir or state_home("up"), **settings) as local,
+        LocalCluster(workers, dir=dir or state_home("up"), coordinator=coordinating, **settings | flags) as local,
     ):
         if kept := log_in(Token.parse(local.token)):
             print(f"Your login to another cluster was moved to {kept}.")

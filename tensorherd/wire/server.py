@@ -1,5 +1,6 @@
 """A TLS server on which every call but the health check passes one guard."""
 
+import asyncio
 import contextlib
 import errno
 import inspect
@@ -15,6 +16,7 @@ from grpc_reflection.v1alpha import reflection
 
 from tensorherd.errors import ConfigError, TensorherdError
 from tensorherd.settings import DaemonSettings
+from tensorherd.tasks import run_together
 from tensorherd.units import Address
 from tensorherd.wire.certificates import Credentials
 from tensorherd.wire.channels import keepalive_options
@@ -24,6 +26,7 @@ log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
 REFLECTION = reflection.SERVICE_NAME
+RECHECK_SECONDS = 2
 _BIND_PROBLEMS = {
     errno.EADDRINUSE: "the port is in use; stop what holds it, or choose another",
     errno.EADDRNOTAVAIL: "this host has no such address",
@@ -55,7 +58,7 @@ class Call:
 
 
 Guard = Callable[[Call], Callable[[], object]]
-"""Returns a check that raises unless the call may go on. It runs before the call and before each streamed reply."""
+"""Returns a check that raises unless the call may go on. It runs first, and again while a stream lasts."""
 
 
 class _Guarded(grpc.aio.ServerInterceptor):
@@ -77,14 +80,24 @@ class _Guarded(grpc.aio.ServerInterceptor):
                 check()
                 if inspect.isawaitable(outcome := behaviour(request, context)):
                     return await outcome
-                # gRPC would leave a cancelled generator to the collector, and its `finally` with it.
-                async with contextlib.aclosing(outcome) as replies:
-                    async for reply in replies:
-                        check()
-                        await context.write(reply)
+                await run_together(_relay(outcome, context, check), _keep_checking(check))
             return None
 
         return _SHAPES[shape](guarded, handler.request_deserializer, handler.response_serializer)
+
+
+async def _relay(outcome: Any, context: Context, check: Callable[[], object]) -> None:
+    # gRPC would leave a cancelled generator to the collector, and its `finally` with it.
+    async with contextlib.aclosing(outcome) as replies:
+        async for reply in replies:
+            check()
+            await context.write(reply)
+
+
+async def _keep_checking(check: Callable[[], object]) -> None:
+    while True:
+        await asyncio.sleep(RECHECK_SECONDS)
+        check()
 
 
 async def _unimplemented(_: object, context: Context) -> None:

@@ -90,7 +90,7 @@ class Prompts:
 
     def _render(self, request: GenerateRequest) -> str:
         if not self._tokenizer.chat_template:
-            raise InvalidRequest("this model has no chat template; call generate with plain text")
+            raise InvalidRequest("this model has no chat template; give it plain text, with `generate` or `chat --raw`")
         if not all(message.role for message in request.chat.messages):
             raise InvalidRequest("every message needs a role")
         messages = [{"role": message.role, "content": message.content} for message in request.chat.messages]

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import multiprocessing
 import os
 import socket
 import sys
@@ -26,6 +27,8 @@ log = logging.getLogger(__name__)
 
 def main(end: socket.socket, settings: WorkerSettings) -> None:
     os.setsid()
+    # Under any other method, the locks that numba and tqdm make would outlive a killed process as named semaphores.
+    multiprocessing.set_start_method("fork", force=True)
     start_logging(settings.log_level)
     # The compute thread takes the GIL between kernels, and must not wait the default 5 ms for it.
     sys.setswitchinterval(0.0005)
