@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint protos reference bench
+.PHONY: install demo test lint protos reference bench bench-serving bench-store
+.NOTPARALLEL:
 
 install: .venv/installed
 
@@ -35,5 +36,10 @@ reference: install
 	$(BIN)/python docs/write_reference.py
 
 # LLAMA_CPP is a llama.cpp source tree, built as docs/performance.md describes.
-bench: install
+bench: bench-serving bench-store
+
+bench-serving: install
 	$(BIN)/python -m benchmarks.serving $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)")
+
+bench-store: install
+	$(BIN)/python -m benchmarks.store

@@ -20,7 +20,7 @@ def transformers_speeds(folder: str, streams: list[int], threads: int) -> dict[i
     from transformers import AutoModelForCausalLM
 
     torch.set_num_threads(threads)
-    speeds = dict.fromkeys(streams, Speed(0, 0))
+    speeds, trials = dict.fromkeys(streams, Speed(0, 0)), []
     for dtype in (torch.float32, torch.bfloat16):
         model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
@@ -32,6 +32,9 @@ def transformers_speeds(folder: str, streams: list[int], threads: int) -> dict[i
             return time.perf_counter() - start
 
         seconds(1, 2)
+        trials.append((seconds(1, 1), seconds(1, 9) - seconds(1, 1), seconds(4, 3)))
+        if sum(now > 1.5 * before for now, before in zip(trials[-1], trials[0], strict=True)) > 1:
+            streams = streams[:1]  # Without bfloat16 instructions, its batches would take many minutes to lose.
         for count in streams:
             first = seconds(count, 1)
             speed = Speed(

@@ -1,98 +1,95 @@
-"""The client for asyncio. Its methods are those of `Client`, awaited."""
+"""The client for asyncio. Its methods are those of `Client`, awaited.
+
+Answers stream on the event loop itself. Everything else is rare or long, and runs `Client`'s own code on a thread.
+"""
 
 import asyncio
 import contextlib
+import functools
+import inspect
 import os
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Generator
 from dataclasses import dataclass
-from typing import Any, Self, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import grpc
-from google.protobuf.empty_pb2 import Empty
 
 from tensorherd.client import requests
-from tensorherd.client.requests import Messages, Prompt, SamplingOptions
-from tensorherd.client.results import Output, Status
+from tensorherd.client.blocking import Client
+from tensorherd.client.requests import Messages, ModelName, Prompt, SamplingOptions
+from tensorherd.client.results import Output
+from tensorherd.client.weights import Weights
 from tensorherd.errors import Unavailable
 from tensorherd.specs import ClientSettings
+from tensorherd.tasks import in_thread
 from tensorherd.tokens import Token
-from tensorherd.v1.cluster_pb2 import DeploymentStatus, TokenInfo
-from tensorherd.v1.cluster_pb2_grpc import ClusterStub
+from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
 from tensorherd.v1.inference_pb2_grpc import InferenceStub
-from tensorherd.wire.channels import CLIENT_KEEPALIVE, Contact, contact
+from tensorherd.wire.channels import CLIENT_KEEPALIVE
 from tensorherd.wire.status import calling
 
+P = ParamSpec("P")
+T = TypeVar("T")
 
-class _Connection:
-    def __init__(self, reached: Contact) -> None:
-        self.metadata, self.peer = reached.metadata, f"the coordinator at {reached.address}"
-        self.channel = grpc.aio.secure_channel(*reached.dial(CLIENT_KEEPALIVE))
-        self.methods = vars(ClusterStub(self.channel)) | vars(InferenceStub(self.channel))
 
-    @contextlib.contextmanager
-    def calling(self) -> Iterator[None]:
+def _awaited(method: Callable[Concatenate[Any, P], T]) -> Callable[Concatenate[Any, P], Awaitable[T]]:
+    """Progress is reported on the event loop, and is where a call that was cancelled stops."""
+    reports = [name for name in ("progress", "upload_progress") if name in inspect.signature(method).parameters]
+
+    @functools.wraps(method)
+    async def call(self: Any, /, *args: Any, **options: Any) -> T:
+        loop, cancelled = asyncio.get_running_loop(), threading.Event()
+
+        def report(shown: Callable[..., object] | None, *values: object) -> None:
+            if cancelled.is_set():
+                raise Unavailable("the call was cancelled")
+            if shown:
+                loop.call_soon_threadsafe(shown, *values)
+
+        options |= {name: functools.partial(report, options.get(name)) for name in reports}
         try:
-            with calling(self.peer):
-                yield
-        except asyncio.CancelledError:
-            # This is how gRPC ends the calls on a channel that is closed.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise Unavailable("this client has been closed") from None
+            return await in_thread(functools.partial(method, await self._blocking(), *args, **options))
+        finally:
+            cancelled.set()
+
+    return call
 
 
 class AsyncClient:
     """It connects on its first call, and then belongs to that event loop until it is closed."""
 
-    def __init__(self, token: str | os.PathLike[str] | None = None, *, timeout: float | str = 10) -> None:
-        self._token, self._timeout = Token.find(token), ClientSettings.parse({"timeout": timeout}).timeout
-        self._connection: _Connection | None = None
+    def __init__(
+        self, token: str | os.PathLike[str] | None = None, *, timeout: float | str = 10, disk: int | str | None = None
+    ) -> None:
+        self._token, self._settings = Token.find(token), ClientSettings.parse({"timeout": timeout, "disk": disk})
+        self._client: Client | None = None
+        self._channel: grpc.aio.Channel | None = None
         self._connecting = asyncio.Lock()
+        self.weights = AsyncWeights(self)
 
-    async def status(self) -> Status:
-        return Status(await self._call("Status", Empty()))
+    status = _awaited(Client.status)
+    undeploy = _awaited(Client.undeploy)
+    identify = _awaited(Client.identify)
+    create_token = _awaited(Client.create_token)
+    tokens = _awaited(Client.tokens)
+    revoke_token = _awaited(Client.revoke_token)
+    remove_node = _awaited(Client.remove_node)
+    _deploy = _awaited(Client.deploy)
 
-    async def deploy(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        progress: Callable[[DeploymentStatus], object] | None = None,
-        **spec: Any,
-    ) -> "AsyncModel":
-        request = requests.deploy_request(model, spec)
-        async with contextlib.aclosing(self._stream("Deploy", request)) as statuses:
-            async for status in statuses:
-                if progress:
-                    progress(status)
-        return AsyncModel(self, str(request.spec["name"]))
+    async def deploy(self, model: ModelName, **spec: Any) -> "AsyncModel":
+        return AsyncModel(self, (await self._deploy(model, **spec)).name)
 
     def model(self, name: str) -> "AsyncModel":
         """Usable at once. Awaiting it checks that the deployment exists."""
         return AsyncModel(self, name)
 
-    async def undeploy(self, name: str) -> None:
-        await self._call("Undeploy", requests.named(name))
-
-    async def identify(self) -> TokenInfo:
-        info: TokenInfo = await self._call("Identify", Empty())
-        return info
-
-    async def create_token(self, name: str, scope: str, ttl: float | str | None = None) -> str:
-        return str((await self._call("CreateToken", requests.token_request(name, scope, ttl))).token)
-
-    async def tokens(self) -> list[TokenInfo]:
-        return list((await self._call("ListTokens", Empty())).tokens)
-
-    async def revoke_token(self, name: str) -> None:
-        await self._call("RevokeToken", requests.named(name))
-
-    async def remove_node(self, name: str) -> None:
-        await self._call("RemoveNode", requests.named(name))
-
     async def close(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection:
-            await connection.channel.close()
+        client, channel, self._client, self._channel = self._client, self._channel, None, None
+        if client:
+            client.close()
+        if channel:
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -100,26 +97,44 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _connected(self) -> _Connection:
+    async def _blocking(self) -> Client:
         async with self._connecting:
-            if self._connection is None:
-                self._connection = _Connection(await asyncio.to_thread(contact, self._token, self._timeout))
-            return self._connection
+            if self._client is None:
+                self._client = await in_thread(lambda: Client(self._token.encode(), **self._settings.model_dump()))
+            return self._client
 
-    async def _call(self, method: str, request: Any) -> Any:
-        connection = await self._connected()
-        with connection.calling():
-            return await connection.methods[method](request, metadata=connection.metadata, timeout=self._timeout)
-
-    async def _stream(self, method: str, request: Any) -> AsyncGenerator[Any, None]:
-        connection = await self._connected()
-        replies = connection.methods[method](request, metadata=connection.metadata)
+    async def _generate(self, request: GenerateRequest) -> AsyncGenerator[Piece, None]:
+        connection = (await self._blocking()).connection
+        self._channel = self._channel or grpc.aio.secure_channel(*connection.contact.dial(CLIENT_KEEPALIVE))
+        pieces = InferenceStub(self._channel).Generate(request, metadata=connection.contact.metadata)
         try:
-            with connection.calling():
-                async for reply in replies:
-                    yield reply
+            with calling(connection.peer):
+                async for piece in pieces:
+                    yield piece
+        except asyncio.CancelledError:
+            # This is also how gRPC ends the calls on a channel that is closed.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise Unavailable("this client has been closed") from None
         finally:
-            replies.cancel()
+            pieces.cancel()
+
+
+@dataclass(frozen=True)
+class AsyncWeights:
+    client: AsyncClient
+
+    publish = _awaited(Weights.publish)
+    load = _awaited(Weights.load)
+    pull = _awaited(Weights.pull)
+    prefetch = _awaited(Weights.prefetch)
+    list = _awaited(Weights.list)
+    info = _awaited(Weights.info)
+    remove = _awaited(Weights.remove)
+    stats = _awaited(Weights.stats)
+
+    async def _blocking(self) -> Weights:
+        return (await self.client._blocking()).weights
 
 
 @dataclass(frozen=True)
@@ -149,4 +164,4 @@ class AsyncModel:
         return self
 
     def _pieces(self, prompt: Prompt | Messages, options: SamplingOptions) -> AsyncGenerator[Any, None]:
-        return self.client._stream("Generate", requests.generate_request(self.name, prompt, options))
+        return self.client._generate(requests.generate_request(self.name, prompt, options))

@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from tensorherd.errors import InvalidRequest, suggest
-from tensorherd.specs import DeploymentSpec, NameSpec, TokenSpec
-from tensorherd.v1.cluster_pb2 import CreateTokenRequest, DeployRequest, Named
+from tensorherd.specs import NameSpec, TokenSpec
+from tensorherd.v1.cluster_pb2 import CreateTokenRequest, Named
 from tensorherd.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, Sampling, TokenIds
 from tensorherd.wire.channels import MAX_MESSAGE_BYTES
 
+ModelName = str | os.PathLike[str]
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, str]]
 MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 1024
@@ -58,11 +59,26 @@ def named(name: str) -> Named:
     return Named(name=NameSpec.parse({"name": name}).name)
 
 
-def deploy_request(model: str | os.PathLike[str], options: Mapping[str, Any]) -> DeployRequest:
-    if isinstance(model, os.PathLike) or Path(str(model), "config.json").is_file():
-        raise InvalidRequest(f"{model} is a path; put it under the workers' --share directory, and deploy share:NAME")
-    given = {key: value for key, value in options.items() if value is not None}
-    return DeployRequest(spec=DeploymentSpec.parse({"model": model, **given}).to_struct())
+def as_path(model: object) -> Path | None:
+    """A model is a path if it exists here, or can be nothing else."""
+    if not isinstance(model, str | os.PathLike):
+        return None
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    exists = bool(model) and os.path.exists(path)  # noqa: PTH110 - Path.exists raises on a name that is too long
+    return path if exists or not isinstance(model, str) or model.startswith(("/", ".", "~")) else None
+
+
+def model_name(model: object) -> str:
+    if not isinstance(model, str) or not model.isprintable() or not 0 < len(model) <= 4096:
+        raise InvalidRequest(f"{repr(model)[:200]} is not the name of a model")
+    return model
+
+
+def texts(what: str, given: object) -> list[str]:
+    listed = [given] if isinstance(given, str) or not isinstance(given, Iterable) else list(given)
+    if not all(isinstance(each, str) and each.isprintable() for each in listed):
+        raise InvalidRequest(f"{what} is a list of names")
+    return list(map(str, listed))
 
 
 def token_request(name: str, scope: str, ttl: float | str | None) -> CreateTokenRequest:

@@ -1,14 +1,19 @@
 """What the clients return."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass
+from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import Message
 
 from tensorherd.errors import look_up
+from tensorherd.v1.catalog_pb2 import VersionStatus
 from tensorherd.v1.cluster_pb2 import ClusterStatus, DeploymentStatus
 from tensorherd.v1.inference_pb2 import Piece
+from tensorherd.v1.store_pb2 import StoreStats
+
+if TYPE_CHECKING:
+    from tensorherd.weights.source import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,73 @@ class Status:
 
     def __repr__(self) -> str:
         return f"Status({self.to_dict()})"
+
+
+@dataclass(frozen=True)
+class StoredVersion:
+    name: str
+    """`herd:NAME`, `org/name` or `share:NAME`."""
+    version: str
+    size: int
+    tensors: int
+    created_at: float
+    copies: int
+    """0 for what is only cached."""
+    copies_held: int
+    """Every chunk is known to be on at least so many connected workers."""
+    deployments: list[str]
+    problem: str
+
+    @classmethod
+    def of(cls, status: VersionStatus) -> "StoredVersion":
+        it, standing = status.version, (status.copies, list(status.deployments), status.problem)
+        return cls(it.model.origin, it.model.revision, it.size, it.tensors, it.created_at, it.copies, *standing)
+
+
+@dataclass(frozen=True)
+class Description:
+    name: str
+    version: str
+    size: int
+    tensors: Mapping[str, "TensorInfo"]
+    files: Mapping[str, int]
+    """The size of each."""
+
+
+Counts = dict[str, Any]
+"""The fields of StoreStats in protos/tensorherd/v1/store.proto, and hit_rate, success_rate, mean_load_seconds and
+saved_bytes. A rate is None until there is something to count."""
+
+
+@dataclass(frozen=True)
+class Statistics:
+    nodes: dict[str, Counts]
+    total: Counts
+    """Over the workers."""
+    client: Counts
+
+    @classmethod
+    def of(cls, nodes: Mapping[str, StoreStats], own: StoreStats) -> "Statistics":
+        counted = {name: plain(nodes[name]) for name in sorted(nodes)}
+        total = {key: sum(each[key] for each in counted.values()) for key in plain(own)}
+        return cls(
+            {name: _with_rates(each) for name, each in counted.items()}, _with_rates(total), _with_rates(plain(own))
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def _with_rates(counts: Counts) -> Counts:
+    def ratio(part: str, *whole: str) -> float | None:
+        return counts[part] / total if (total := sum(counts[key] for key in whole)) else None
+
+    return counts | {
+        "hit_rate": ratio("hits", "hits", "misses"),
+        "success_rate": ratio("transfers", "transfers", "failed_transfers"),
+        "mean_load_seconds": ratio("load_seconds", "loads"),
+        "saved_bytes": max(counts["peer_bytes"] + counts["published_bytes"] - counts["wire_bytes"], 0),
+    }
 
 
 def plain(message: Message) -> dict[str, Any]:

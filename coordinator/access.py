@@ -20,6 +20,7 @@ from tensorherd.v1.cluster_pb2 import TokenInfo
 from tensorherd.v1.state_pb2 import TokenRecord
 from tensorherd.wire.server import REFLECTION, Call
 
+ID_LENGTH = 32
 NODE = "node"
 """The scope of a worker's own token, whose name is the node's id."""
 GRANTS = {
@@ -36,6 +37,7 @@ NEEDS = {
     "tensorherd.v1.Cluster/Status": "infer",
     "tensorherd.v1.Cluster/Deploy": "operator",
     "tensorherd.v1.Cluster/Undeploy": "operator",
+    "tensorherd.v1.Catalog": "operator",
     "tensorherd.v1.Membership/Join": "join",
     "tensorherd.v1.Membership": NODE,
 }
@@ -64,6 +66,15 @@ class Access:
 
     def caller(self, call: Call) -> TokenInfo:
         return self.identify(_presented(call.metadata).digest)
+
+    def operator_id(self, call: Call) -> str:
+        """Names the caller's token in a certificate."""
+        return _presented(call.metadata).digest[:ID_LENGTH]
+
+    def operators(self) -> list[str]:
+        """The ids of the tokens that may reach workers now."""
+        valid = {key: each.info for key, each in self._ledger.state.tokens.items() if is_valid(each.info, time.time())}
+        return [key[:ID_LENGTH] for key, info in valid.items() if "operator" in GRANTS[info.scope]]
 
     def identify(self, digest: str) -> TokenInfo:
         state = self._ledger.state

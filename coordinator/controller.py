@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.membership import Membership
+from tensorherd.coordinator.models import Models
 from tensorherd.coordinator.placement import eligible_nodes, offers, place_replicas
 from tensorherd.coordinator.reconciler import Abandon, Action, MarkServed, assignments, intact, reconcile
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.state import Deployment
-from tensorherd.coordinator.workers import Workers
 from tensorherd.errors import TensorherdError
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.tasks import wait_for_event
-from tensorherd.v1.node_pb2 import Error
+from tensorherd.v1.model_pb2 import Error, ModelProfile
 from tensorherd.v1.state_pb2 import DeploymentRecord
 from tensorherd.wire.status import to_message
 
@@ -28,10 +28,10 @@ LEAST_TICK_SECONDS = 0.01
 
 class Controller:
     def __init__(
-        self, ledger: Ledger, settings: CoordinatorSettings, workers: Workers, membership: Membership, router: Router
+        self, ledger: Ledger, settings: CoordinatorSettings, models: Models, membership: Membership, router: Router
     ) -> None:
         self._ledger, self._state, self._settings = ledger, ledger.state, settings
-        self._workers, self._membership, self._router = workers, membership, router
+        self._models, self._membership, self._router = models, membership, router
         self._acting: dict[Deployment, asyncio.Task[None]] = {}
         self._planning = asyncio.Lock()
 
@@ -89,16 +89,19 @@ class Controller:
             self._ledger.announce()
 
     async def _plan(self, deployment: Deployment) -> None:
+        if deployment.record.HasField("profile"):
+            return await self._plan_with(deployment, deployment.record.profile)
+        [node, *_] = eligible_nodes(self._state, deployment.spec, time.monotonic())
+        async with self._models.reading(deployment.spec.model, deployment.spec.nodes) as version:
+            return await self._plan_with(deployment, await self._models.workers.profile(version.model, node))
+
+    async def _plan_with(self, deployment: Deployment, profile: ModelProfile) -> None:
         spec, state = deployment.spec, self._state
-        profile = deployment.record.profile if deployment.record.HasField("profile") else None
-        nodes = eligible_nodes(state, spec, time.monotonic())
-        pinned, nodes = await self._workers.locate(spec.model, nodes, profile.model if profile else None)
-        profile = profile or await self._workers.profile(pinned, nodes[0])
         async with self._planning:  # One plan at a time, or two could promise the same memory.
             now = time.monotonic()
             kept = intact(state, deployment, now)
             lost = [placement for placement in deployment.record.replicas if placement not in kept]
-            live = sorted((node for node in nodes if state.is_live(node.record.id, now)), key=lambda n: n.record.name)
+            live = eligible_nodes(state, spec, now)
             placements = await asyncio.to_thread(place_replicas, profile, spec, offers(state, live, lost), kept)
 
             def place(record: DeploymentRecord) -> None:

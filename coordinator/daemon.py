@@ -11,12 +11,15 @@ import psutil
 
 from tensorherd.coordinator.access import Access
 from tensorherd.coordinator.controller import Controller
+from tensorherd.coordinator.directory import keep_directory
 from tensorherd.coordinator.ledger import Ledger
 from tensorherd.coordinator.membership import Membership
+from tensorherd.coordinator.models import Models
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.services import ClusterService, InferenceService
 from tensorherd.coordinator.storage import SqliteStorage
 from tensorherd.coordinator.web import serving_http
+from tensorherd.coordinator.weights import CatalogService
 from tensorherd.coordinator.workers import Workers
 from tensorherd.daemon import notify, run_daemon
 from tensorherd.errors import Unauthenticated
@@ -25,6 +28,7 @@ from tensorherd.specs import Scope, TokenSpec
 from tensorherd.tasks import run_together
 from tensorherd.tokens import Token, log_in
 from tensorherd.units import Address
+from tensorherd.v1.catalog_pb2_grpc import add_CatalogServicer_to_server
 from tensorherd.v1.cluster_pb2_grpc import add_ClusterServicer_to_server
 from tensorherd.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from tensorherd.v1.node_pb2_grpc import add_MembershipServicer_to_server
@@ -46,11 +50,13 @@ async def _serve(settings: CoordinatorSettings) -> None:
         ledger = await Ledger.open(storage, settings)
         access, workers = Access(ledger, settings.join_ttl), Workers(ledger.authority, settings)
         membership, router = Membership(ledger, access, settings), Router(ledger, settings, workers.credentials)
-        controller = Controller(ledger, settings, workers, membership, router)
+        models = Models(ledger, workers)
+        controller = Controller(ledger, settings, models, membership, router)
 
         server = Server(settings, access.guard, workers.credentials, mutual=False)
         add_ClusterServicer_to_server(ClusterService(ledger, access), server.grpc)  # type: ignore[arg-type]
         add_InferenceServicer_to_server(InferenceService(router), server.grpc)  # type: ignore[arg-type]
+        add_CatalogServicer_to_server(CatalogService(ledger, access, models, settings), server.grpc)  # type: ignore[arg-type]
         add_MembershipServicer_to_server(membership, server.grpc)  # type: ignore[arg-type]
         asked = COORDINATOR_PORT if settings.listen.port is None else settings.listen.port
         port = server.listen(settings.listen.host, range(asked, asked + 1))
@@ -59,7 +65,7 @@ async def _serve(settings: CoordinatorSettings) -> None:
         ]
 
         async def open_doors() -> None:
-            await server.start(*(f"tensorherd.v1.{name}" for name in ("Cluster", "Inference", "Membership")))
+            await server.start(*(f"tensorherd.v1.{name}" for name in ("Cluster", "Inference", "Catalog", "Membership")))
             stack.callback(router.close)
             stack.push_async_callback(server.stop)
             log.info("the coordinator listens on %s", Address(settings.listen.host, port))
@@ -71,7 +77,7 @@ async def _serve(settings: CoordinatorSettings) -> None:
             await asyncio.Event().wait()
 
         # The controller goes first, so that no worker is ever sent the empty assignment of a coordinator not yet awake.
-        await run_together(controller.run(), open_doors())
+        await run_together(controller.run(), keep_directory(ledger, access, membership), open_doors())
 
 
 def _own(listen: Address) -> list[Address]:

@@ -10,7 +10,8 @@ from tensorherd.coordinator.state import ClusterState
 from tensorherd.coordinator.storage import Storage
 from tensorherd.errors import ConfigError
 from tensorherd.settings import CoordinatorSettings
-from tensorherd.v1.state_pb2 import ClusterRecord, DeploymentRecord, NodeRecord, TokenRecord
+from tensorherd.v1.state_pb2 import ClusterRecord, DeploymentRecord, NodeRecord, SetRecord, TokenRecord
+from tensorherd.v1.store_pb2 import Version
 from tensorherd.wire.certificates import Authority
 
 FORMAT = 1
@@ -21,6 +22,8 @@ class Ledger:
     def __init__(self, storage: Storage, cluster: ClusterRecord, state: ClusterState) -> None:
         self._storage, self.state = storage, state
         self.term, self.authority = cluster.term, Authority(cluster.certificate, cluster.key)
+        self.store_changes = 0
+        """Counts the changes that may alter the store's directory."""
         self._writing = asyncio.Lock()
         self._changed = asyncio.Event()
 
@@ -39,6 +42,10 @@ class Ledger:
             state.apply(f"node/{node.id}", node, now + settings.grace_period)
         for deployment in await storage.read("deployment/", DeploymentRecord):
             state.apply(f"deployment/{deployment.spec['name']}", deployment, now)
+        for record in await storage.read("set/", SetRecord):
+            state.apply(f"set/{record.name}", record, now)
+        for version in await storage.read("version/", Version):
+            state.apply(f"version/{version.id}", version, now)
         return cls(storage, cluster, state)
 
     async def change(self, decide: Callable[[], Changes]) -> None:
@@ -50,7 +57,7 @@ class Ledger:
                     await self._storage.write(changes)
                     for key, record in changes.items():
                         self.state.apply(key, record, time.monotonic())
-                    self.announce()
+                    self.announce(store=True)
 
         await asyncio.shield(commit())
 
@@ -59,7 +66,8 @@ class Ledger:
         """Set when the state next changes. Take it before reading the state, and no change is missed."""
         return self._changed
 
-    def announce(self) -> None:
+    def announce(self, *, store: bool = False) -> None:
+        self.store_changes += store
         self._changed.set()
         self._changed = asyncio.Event()
 

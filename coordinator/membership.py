@@ -23,6 +23,7 @@ from tensorherd.v1.node_pb2 import (
     ShardAssignment,
 )
 from tensorherd.v1.state_pb2 import NodeRecord
+from tensorherd.v1.store_pb2 import Directory
 from tensorherd.wire.certificates import holder_name, key_id, proven_key
 from tensorherd.wire.server import Call, Context
 
@@ -41,6 +42,7 @@ class Membership:
         self._attachments: dict[str, _Attachment] = {}
         self._assigned: Mapping[str, Mapping[str, ShardAssignment]] = {}
         self._counter = 0
+        self._directory: Directory | None = None
 
     def assign(self, shards: Mapping[str, Mapping[str, ShardAssignment]]) -> None:
         """Send each worker its whole assignment, if that has changed."""
@@ -48,6 +50,12 @@ class Membership:
         self._assigned, self._counter = shards, self._counter + bool(changed)
         for key, attachment in self._attachments.items():
             if key in changed or key not in self._state.nodes:
+                attachment.wake.set()
+
+    def publish(self, directory: Directory) -> None:
+        if directory != self._directory:
+            self._directory = directory
+            for attachment in self._attachments.values():
                 attachment.wake.set()
 
     async def Join(self, request: JoinRequest, _: Context) -> JoinReply:
@@ -84,12 +92,15 @@ class Membership:
         log.info("the worker %s is connected from %s", self._state.node_name(node_id), first.host)
         listening = asyncio.create_task(self._listen(node_id, attachment, heartbeats))
         listening.add_done_callback(lambda _: attachment.wake.set())
+        sent = None
         try:
             while not listening.done():
                 attachment.wake.clear()
                 epoch = Epoch(cluster=self._ledger.authority.pin.hex(), term=self._ledger.term, counter=self._counter)
                 interval = self._settings.heartbeat_interval
-                yield Assignment(epoch=epoch, shards=self._assigned.get(node_id), heartbeat_seconds=interval)
+                news, sent = self._directory if self._directory is not sent else None, self._directory
+                shards = self._assigned.get(node_id)
+                yield Assignment(epoch=epoch, shards=shards, heartbeat_seconds=interval, directory=news)
                 await attachment.wake.wait()
         finally:
             listening.cancel()
@@ -122,8 +133,8 @@ class Membership:
             now, old = time.monotonic(), node.heartbeat
             routine = self._state.is_live(node_id, now) and _gist(old) == _gist(heartbeat)
             self._state.hear(node_id, heartbeat, now)
-            if not routine:
-                self._ledger.announce()
+            if not routine or heartbeat.HasField("holdings"):
+                self._ledger.announce(store=heartbeat.HasField("holdings"))
 
     def _certificate(self, signing_request: bytes) -> Certificate:
         key = proven_key(signing_request)

@@ -27,9 +27,15 @@ def planned_bytes(shards: Iterable[PlacedShard]) -> Counter[tuple[str, str]]:
 
 
 def eligible_nodes(state: ClusterState, spec: DeploymentSpec, now: float) -> list[Node]:
-    nodes = [node for node in state.live_nodes(now) if not spec.nodes or node.record.name in spec.nodes]
+    nodes = [
+        node
+        for node in state.live_nodes(now)
+        if node.heartbeat.devices and (not spec.nodes or node.record.name in spec.nodes)
+    ]
     if not nodes:
-        raise DoesNotFit(f"no worker is available for {spec.name}; start one with `tensorherd worker --join TOKEN`")
+        raise DoesNotFit(
+            f"no serving worker is available for {spec.name}; start one with `tensorherd worker --join TOKEN`"
+        )
     return nodes
 
 

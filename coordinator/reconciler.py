@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from tensorherd.coordinator.state import ClusterState, Deployment, context_for, shard_id
 from tensorherd.states import NodeState
-from tensorherd.v1.node_pb2 import Error, Peer, ShardAssignment
+from tensorherd.v1.model_pb2 import Error
+from tensorherd.v1.node_pb2 import Peer, ShardAssignment
 from tensorherd.v1.state_pb2 import Placement
 
 
@@ -55,7 +56,9 @@ def reconcile(state: ClusterState, now: float) -> Iterator[Action]:
 def _may_plan(state: ClusterState, deployment: Deployment, now: float) -> bool:
     """A plan waits for a worker that is measuring its devices, or has not been heard from yet."""
     return now >= deployment.plan_after and not any(
-        not node.heartbeat.devices and state.node_state(key, now) != NodeState.FAILED
+        not node.heartbeat.devices
+        and "serve" in (node.heartbeat.roles or ["serve"])
+        and state.node_state(key, now) != NodeState.FAILED
         for key, node in state.nodes.items()
     )
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from google.protobuf.message import Message
 
 from tensorherd.errors import look_up
-from tensorherd.specs import DEFAULT_CONTEXT, DeploymentSpec
+from tensorherd.specs import DEFAULT_CONTEXT, DeploymentSpec, PublicationSpec
 from tensorherd.states import NodeState, ShardState
 from tensorherd.units import Address
-from tensorherd.v1.model_pb2 import ModelProfile
-from tensorherd.v1.node_pb2 import Error, Heartbeat, Peer, ShardReport
-from tensorherd.v1.state_pb2 import DeploymentRecord, NodeRecord, PlacedShard, Placement, TokenRecord
+from tensorherd.v1.model_pb2 import Error, ModelProfile
+from tensorherd.v1.node_pb2 import Heartbeat, Peer, ShardReport
+from tensorherd.v1.state_pb2 import DeploymentRecord, NodeRecord, PlacedShard, Placement, SetRecord, TokenRecord
+from tensorherd.v1.store_pb2 import Holdings, Version
 
 BUSY_SHARE = 0.9
 _PENDING = ShardReport(state=ShardState.PENDING)
@@ -24,6 +25,16 @@ class Node:
     heard_at: float
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     connected: bool = False
+    holdings: Holdings = field(default_factory=Holdings)
+
+
+@dataclass(eq=False)
+class Lease:
+    """A read or a write of the store that is under way."""
+
+    writes: PublicationSpec | None = None
+    version: Version | None = None
+    """What is read, or what waits for its copies."""
 
 
 @dataclass(eq=False)
@@ -63,6 +74,9 @@ class ClusterState:
     deployments: dict[str, Deployment] = field(default_factory=dict)
     routes: dict[str, Route] = field(default_factory=dict)
     """By the id of the placement."""
+    sets: dict[str, SetRecord] = field(default_factory=dict)
+    versions: dict[str, Version] = field(default_factory=dict)
+    leases: dict[str, Lease] = field(default_factory=dict)
 
     def apply(self, key: str, record: Message | None, now: float) -> None:
         """Take in a record that has been stored, or deleted."""
@@ -79,6 +93,12 @@ class ClusterState:
                 self.deployments[name] = Deployment(record, DeploymentSpec.from_struct(record.spec))
             else:
                 deployment.record = record
+        elif isinstance(record, SetRecord):
+            self.sets[name] = record
+        elif isinstance(record, Version):
+            self.versions[name] = record
+        elif kind == "version":
+            del self.versions[name]
         elif kind == "token":
             del self.tokens[name]
         elif kind == "node":
@@ -89,6 +109,8 @@ class ClusterState:
     def hear(self, node_id: str, heartbeat: Heartbeat, now: float) -> None:
         node = self.nodes[node_id]
         node.heartbeat, node.heard_at, node.connected = heartbeat, now, True
+        if heartbeat.HasField("holdings"):
+            node.holdings = heartbeat.holdings
 
     def excuse(self, seconds: float) -> None:
         """The coordinator was not listening for this long, so that silence is not the workers' fault."""

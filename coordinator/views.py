@@ -17,6 +17,7 @@ def cluster_status(state: ClusterState, now: float) -> ClusterStatus:
                 name=node.record.name,
                 state=state.node_state(key, now),
                 address=str(Address(heartbeat.host, heartbeat.port)) if heartbeat.host else "",
+                roles=heartbeat.roles,
                 zone=heartbeat.zone,
                 labels=heartbeat.labels,
                 devices=heartbeat.devices,

@@ -3,23 +3,27 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Sequence
-from typing import TYPE_CHECKING
+from collections import Counter
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
+
+import grpc
+from google.protobuf.empty_pb2 import Empty
 
 from tensorherd.coordinator.state import Node
-from tensorherd.errors import NotFound, Unavailable
+from tensorherd.errors import NotFound, TensorherdError, Unavailable
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.units import Address
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
 from tensorherd.v1.node_pb2 import LocateRequest
 from tensorherd.v1.node_pb2_grpc import AgentStub
-from tensorherd.weights.folder import SHARE
+from tensorherd.v1.store_pb2 import FillProgress, StoreStats, Version
+from tensorherd.v1.store_pb2_grpc import StoreStub
+from tensorherd.weights.names import SHARE
 from tensorherd.wire.certificates import COORDINATOR, Authority, Credentials
 from tensorherd.wire.channels import worker_channel
 from tensorherd.wire.status import calling
 
-if TYPE_CHECKING:
-    from tensorherd.v1.node_pb2_grpc import AgentAsyncStub
+LOCATING = 16
 
 
 class Workers:
@@ -34,44 +38,63 @@ class Workers:
             self._renew_at = self._credentials.renew_at
         return self._credentials
 
-    async def locate(
-        self, model: str, nodes: Sequence[Node], pinned: PinnedModel | None
-    ) -> tuple[PinnedModel, list[Node]]:
-        """Pin a model unless it is pinned, and return the nodes that can read it, one that surely can first."""
-        if model.startswith(SHARE):
-            return await self._locate_shared(model, nodes, pinned)
-        if pinned:
-            return pinned, list(nodes)
-        for node in nodes:
+    async def locate(self, model: str, nodes: Sequence[Node], preferred: Collection[str]) -> tuple[PinnedModel, Node]:
+        """Pin a model, and return a node that can read it. One worker that reaches the Hub is enough."""
+        errors: list[TensorherdError] = []
+        found: list[tuple[PinnedModel, Node]] = []
+        shared, turns = model.startswith(SHARE), asyncio.Semaphore(LOCATING)
+
+        async def ask(node: Node) -> None:
             try:
-                return await self._locate(model, node), [node, *(other for other in nodes if other is not node)]
-            except Unavailable as error:
-                problem = error
-        raise problem
+                async with turns, self._channel(node) as channel:
+                    request, timeout = LocateRequest(model=model), self._settings.profile_timeout
+                    found.append((await AgentStub(channel).Locate(request, timeout=timeout), node))
+            except TensorherdError as error:
+                errors.append(error)
+
+        tasks = [asyncio.create_task(ask(node)) for node in nodes]
+        try:
+            for done in asyncio.as_completed(tasks):
+                await done
+                if found and not shared:
+                    break
+        finally:
+            for task in tasks:
+                task.cancel()
+        if not found:
+            # What a worker that could look has said counts for more than that another could not.
+            raise min(errors, key=lambda e: (type(e) is Unavailable, e.retryable, type(e) is NotFound, -len(str(e))))
+        votes = Counter(pinned.revision for pinned, _ in found)
+        return max(found, key=lambda it: (it[1].record.name in preferred, votes[it[0].revision], -nodes.index(it[1])))
+
+    async def describe(self, model: PinnedModel, node: Node) -> Version:
+        async with self._channel(node) as channel:
+            return await AgentStub(channel).Describe(model, timeout=self._settings.profile_timeout)
+
+    async def fill(self, model: PinnedModel, node: Node, show: Callable[[FillProgress], None]) -> None:
+        try:
+            async with self._channel(node) as channel:
+                async for progress in StoreStub(channel).Fill(model):
+                    show(progress)
+        except TensorherdError as error:
+            raise type(error)(f"{node.record.name}: {error}") from None
+
+    async def stats(self, nodes: Sequence[Node]) -> dict[str, StoreStats]:
+        """Of those that answer."""
+
+        async def ask(node: Node) -> StoreStats:
+            async with self._channel(node) as channel:
+                return await StoreStub(channel).Stats(Empty(), timeout=self._settings.connect_timeout)
+
+        replies = await asyncio.gather(*map(ask, nodes), return_exceptions=True)
+        return {n.record.name: each for n, each in zip(nodes, replies, strict=True) if isinstance(each, StoreStats)}
 
     async def profile(self, model: PinnedModel, node: Node) -> ModelProfile:
-        async with self._agent(node) as agent:
-            return await agent.Profile(model, timeout=self._settings.profile_timeout)
-
-    async def _locate_shared(
-        self, model: str, nodes: Sequence[Node], pinned: PinnedModel | None
-    ) -> tuple[PinnedModel, list[Node]]:
-        """Workers may hold different folders under one name. Those that agree with most others are used."""
-        outcomes = await asyncio.gather(*(self._locate(model, node) for node in nodes), return_exceptions=True)
-        found = [each for each in outcomes if isinstance(each, PinnedModel) and pinned in (None, each)]
-        if found:
-            pinned = max(found, key=found.count)
-            return pinned, [node for node, outcome in zip(nodes, outcomes, strict=True) if outcome == pinned]
-        errors = [each for each in outcomes if isinstance(each, BaseException)]
-        changed = NotFound(f"{model} has changed since it was deployed")
-        raise min(errors, key=lambda error: (isinstance(error, NotFound), -len(str(error))), default=changed)
-
-    async def _locate(self, model: str, node: Node) -> PinnedModel:
-        async with self._agent(node) as agent:
-            return await agent.Locate(LocateRequest(model=model), timeout=self._settings.profile_timeout)
+        async with self._channel(node) as channel:
+            return await AgentStub(channel).Profile(model, timeout=self._settings.profile_timeout)
 
     @contextlib.asynccontextmanager
-    async def _agent(self, node: Node) -> AsyncIterator["AgentAsyncStub"]:
+    async def _channel(self, node: Node) -> AsyncIterator[grpc.aio.Channel]:
         address = str(Address(node.heartbeat.host, node.heartbeat.port))
         async with worker_channel(address, node.record.id, self.credentials(), self._settings.keepalive) as channel:
             try:
@@ -83,4 +106,4 @@ class Workers:
                     f"Open that port between them, or give {node.record.name} another --advertise."
                 ) from None
             with calling(f"the worker {node.record.name} at {address}"):
-                yield AgentStub(channel)
+                yield channel

@@ -53,8 +53,14 @@ class AlreadyExists(TensorherdError):
     status = "ALREADY_EXISTS"
 
 
+class InUse(TensorherdError):
+    """A version cannot be removed while it is deployed or being read."""
+
+    status = "FAILED_PRECONDITION"
+
+
 class DoesNotFit(TensorherdError):
-    """The cluster lacks the memory or the devices."""
+    """The cluster lacks the memory, the disk or the devices."""
 
     status = "FAILED_PRECONDITION"
 
@@ -85,9 +91,15 @@ class Unavailable(TensorherdError):
     retryable = True
 
 
+class NeedsUpload(Unavailable):
+    """No worker can read the model where it is. A client that can read it publishes it instead."""
+
+
 def named(kind: str, message: str) -> TensorherdError:
     """Rebuild an error that crossed the wire as the name of its class."""
-    kinds = {cls.__name__: cls for cls in TensorherdError.__subclasses__()}
+    kinds: dict[str, type[TensorherdError]] = {
+        cls.__name__: cls for cls in (*TensorherdError.__subclasses__(), NeedsUpload)
+    }
     return kinds.get(kind, TensorherdError)(message)
 
 

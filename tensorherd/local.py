@@ -18,6 +18,7 @@ from tensorherd.errors import ConfigError, InvalidRequest
 from tensorherd.files import make_directory
 from tensorherd.settings import CoordinatorSettings, WorkerSettings
 from tensorherd.tokens import Token
+from tensorherd.v1.cluster_pb2 import NodeStatus
 from tensorherd.worker.hardware import usable_cores
 
 POLL_SECONDS = 0.05
@@ -66,6 +67,10 @@ class Daemon:
         self.process.wait()
 
 
+def _is_up(node: NodeStatus) -> bool:
+    return bool(node.devices or (node.roles and "serve" not in node.roles))
+
+
 class LocalCluster:
     """A coordinator and workers named worker-1, worker-2 and so on, as real daemons on loopback.
 
@@ -111,7 +116,7 @@ class LocalCluster:
     def wait_for_workers(self) -> None:
         """Until each has joined and measured its devices."""
         with Client(self.token) as client:
-            self._wait(lambda: self.workers.keys() <= {node.name for node in client.status().nodes if node.devices})
+            self._wait(lambda: self.workers.keys() <= {node.name for node in client.status().nodes if _is_up(node)})
 
     def check(self) -> None:
         """Raise if a daemon has stopped."""

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -43,6 +43,7 @@ def _check_device(name: str) -> str:
     return "cuda:0" if name == "cuda" else name
 
 
+Role = Literal["serve", "store"]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 DeviceName = Annotated[str, Lowercase, AfterValidator(_check_device)]
 Text = Annotated[str, Field(max_length=253, pattern=r"^[^\x00-\x1f\x7f]*$")]
@@ -108,7 +109,7 @@ class WorkerSettings(DaemonSettings):
     join: str | None = Field(None, repr=False, description="A join token, or a file with one. Needed only once.")
     dir: Folder = Field(
         default_factory=lambda: state_home("worker"),
-        description="Where the identity is kept. By default, `~/.local/state/tensorherd/worker`.",
+        description="Where the identity and the chunks are kept. By default, `~/.local/state/tensorherd/worker`.",
     )
     name: Name | None = Field(None, description="Unique in the cluster, and fixed on joining. By default, the host's.")
     listen: Endpoint = Field(
@@ -131,6 +132,28 @@ class WorkerSettings(DaemonSettings):
         default_factory=dict, max_length=64, description="KEY=VALUE, shown in `status`."
     )
     share: Folder | None = Field(None, description="A directory whose folders can be deployed as `share:NAME`.")
+    role: Annotated[list[Annotated[Role, Lowercase]], CommaSeparated] = Field(
+        default_factory=lambda: list(get_args(Role)),
+        min_length=1,
+        description="`serve` runs shards, and `store` keeps promised copies. By default, both.",
+    )
+    disk: Size | None = Field(
+        None, description="The budget for copies and the cache, in `dir`. By default, half of the free space."
+    )
+    eviction: Annotated[Literal["lru", "lfu", "fifo", "age"], Lowercase] = Field(
+        "lru", description="What leaves a full cache first: lru, lfu or fifo. `age` is lru, with `cache_age` too."
+    )
+    cache_age: Duration | None = Field(
+        None, description="Under `age`, a cached chunk that is unused for this long is dropped. By default, a week."
+    )
+    peer_selection: Annotated[Literal["nearest", "round-robin"], Lowercase] = Field(
+        "nearest", description="Among a chunk's holders: `nearest` and least loaded, or `round-robin`."
+    )
+    chunk_timeout: Duration = Field(120, description="How long a peer that is alive may take over one chunk.")
+    repair_delay: Duration = Field(10, description="After the members change, the wait before copies are rebuilt.")
+    collect_delay: Duration = Field(20, description="How long the chunks of a dropped version stay.")
+    resume_window: Duration = Field(600, description="How long the chunks of an interrupted write stay.")
+    audit_interval: Duration = Field(60, description="How often the copies are counted, and 64 of them verified.")
     hub_timeout: Duration = Field(30, description="How long the Hub may stay silent.")
     restart_delay: Duration = Field(1, description="The wait before a failed shard starts again. It doubles up to 64x.")
 
@@ -144,4 +167,10 @@ class WorkerSettings(DaemonSettings):
     def _advertises_a_host(self) -> Self:
         if self.advertise and (self.advertise.port is not None or self.advertise.is_wildcard):
             raise ValueError("advertise takes one host and no port, since each shard has a port of its own")
+        return self
+
+    @model_validator(mode="after")
+    def _ages_under_age(self) -> Self:
+        if self.cache_age and self.eviction != "age":
+            raise ValueError("cache_age needs eviction: age")
         return self

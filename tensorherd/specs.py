@@ -31,7 +31,11 @@ class Spec(Declared):
 
 
 class DeploymentSpec(Spec):
-    model: str = Field(min_length=1, max_length=4096, description="`org/name[@revision]` on the Hub, or `share:NAME`.")
+    model: str = Field(
+        min_length=1,
+        max_length=4096,
+        description="`org/name[@revision]` on the Hub, a path, `share:NAME` or `herd:NAME[@version]`.",
+    )
     name: Name = Field(description="What callers ask for. By default, the last part of the model's name.")
     stages: int | None = Field(
         None, ge=1, le=1024, description="Devices to cut the layers over. By default, the fastest number that fits."
@@ -64,6 +68,9 @@ class DeploymentSpec(Spec):
     )
     compression_level: int | None = Field(None, description="The codec's level. By default, a fast one.")
     compression_min_size: Size = Field(4096, description="Smaller tensors are sent as they are.")
+    cache: bool = Field(
+        True, description="Load through the workers' caches. Without it, they are neither read nor filled."
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -80,6 +87,19 @@ class DeploymentSpec(Spec):
         return self
 
 
+class PublicationSpec(Spec):
+    name: Name = Field(description="The set that gets a new version.")
+    copies: int | None = Field(
+        None, ge=1, le=16, description="Workers that keep each chunk. By default two, where there are two."
+    )
+    ack: Annotated[Literal["one", "quorum", "all"], Lowercase] = Field(
+        "quorum", description="How many copies are on disk when the call returns: one, quorum or all. The rest follow."
+    )
+    keep: int | None = Field(
+        None, ge=1, le=10**6, description="Versions of this name to keep, from now on. By default, as before, or all."
+    )
+
+
 class NameSpec(Declared):
     name: Name
 
@@ -91,3 +111,4 @@ class TokenSpec(NameSpec):
 
 class ClientSettings(Declared):
     timeout: Duration
+    disk: Size | None = None

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tensorherd import BadData, UnsupportedModel
 from tensorherd.v1.model_pb2 import PinnedModel
 from tensorherd.v1.shard_pb2 import Segment, Step
-from tensorherd.weights.checkpoint import Checkpoint
+from tensorherd.weights.checkpoint import Checkpoint, Layout
 from tensorherd.weights.folder import Folder
 from tensorherd.worker.engine import backend_cpu
 from tensorherd.worker.engine.batch import Limits
@@ -21,11 +21,11 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 
 
 def profiled(folder):
-    return profile(PinnedModel(origin="m"), Checkpoint(Folder(folder, "m")))
+    return profile(PinnedModel(origin="m"), Checkpoint(Layout(Folder(folder, "m"))))
 
 
 def assert_matches_transformers(folder, device="cpu", dtype="float32", tolerance=1e-4):
-    source, [tokens] = Checkpoint(Folder(folder, "m")), random_prompts([50])
+    source, [tokens] = Checkpoint(Layout(Folder(folder, "m"))), random_prompts([50])
     backend, limits = choose_backend(device, dtype), Limits(32, 2, 64, 64)
     stages = [Stage(read_config(source), source, layers, backend, limits) for layers in (range(1), range(1, 4))]
     for stage in stages:

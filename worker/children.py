@@ -15,6 +15,7 @@ from multiprocessing.process import BaseProcess
 
 from tensorherd.errors import TensorherdError
 from tensorherd.settings import WorkerSettings
+from tensorherd.v1.node_pb2 import Peer
 from tensorherd.v1.shard_pb2 import Task, TaskReport
 from tensorherd.wire.status import from_message
 from tensorherd.worker.pipe import Pipe
@@ -54,6 +55,8 @@ class Child:
 class Children:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings.model_copy(update={"join": None})
+        self.agent = Peer()
+        """Where children read models."""
         for name in [name for name in os.environ if name.startswith("TENSORHERD_")]:
             del os.environ[name]
         os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), str(settings.threads))
@@ -71,6 +74,7 @@ class Children:
         except BaseException:
             pipe.close()
             raise
+        task.agent.CopyFrom(self.agent)
         pipe.send(task)
         return Child(process, pipe)
 

@@ -7,22 +7,37 @@ from collections.abc import Callable
 import psutil
 
 from tensorherd.daemon import notify, run_daemon
-from tensorherd.errors import ConfigError, PermissionDenied
+from tensorherd.errors import ConfigError, PermissionDenied, TensorherdError
 from tensorherd.settings import EVERY_DEVICE, WorkerSettings
-from tensorherd.tasks import run_together
+from tensorherd.tasks import in_thread, run_together
+from tensorherd.units import Address
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
-from tensorherd.v1.node_pb2 import Assignment, Device, Heartbeat, LocateRequest
+from tensorherd.v1.node_pb2 import Assignment, Device, Heartbeat, LocateRequest, Peer
 from tensorherd.v1.node_pb2_grpc import add_AgentServicer_to_server
 from tensorherd.v1.shard_pb2 import DeviceList, Task
-from tensorherd.wire.certificates import COORDINATOR
+from tensorherd.v1.store_pb2 import Holdings, Version
+from tensorherd.v1.store_pb2_grpc import add_StoreServicer_to_server
+from tensorherd.weights.checkpoint import Layout, is_pickled
+from tensorherd.wire.certificates import COORDINATOR, Holder, holder_name
 from tensorherd.wire.server import Call, Context, Server, check_free
 from tensorherd.worker.children import Children
 from tensorherd.worker.hardware import Hardware, usable_cores
 from tensorherd.worker.membership import Membership
-from tensorherd.worker.origins import locate
 from tensorherd.worker.shards import Shards
+from tensorherd.worker.store.collector import Collector
+from tensorherd.worker.store.keeper import Keeper
+from tensorherd.worker.store.library import Library
+from tensorherd.worker.store.origins import describe, locate, open_origin
+from tensorherd.worker.store.service import StoreService
 
 log = logging.getLogger(__name__)
+
+STORE = "tensorherd.v1.Store"
+_STORE_SCOPES: dict[str, tuple[Holder, ...]] = {
+    **dict.fromkeys(("Survey", "Get", "Read"), ("worker", "operator")),
+    "Put": ("operator",),
+}
+"""Every other call is for coordinators."""
 
 
 def run_worker(settings: WorkerSettings) -> None:
@@ -36,36 +51,69 @@ class Agent:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._membership, self._children = Membership(settings), Children(settings)
-        self._shards = Shards(settings, self._children, self._membership.changed.set)
         self._assignments: asyncio.Queue[Assignment] = asyncio.Queue()
         self._hardware: Hardware | None = None
         self._port = 0
 
     async def serve(self) -> None:
-        settings = self._settings
+        settings, membership = self._settings, self._membership
         ports = settings.port_range[:1] if settings.listen.port else settings.port_range
         # Whatever may be a mistake in the settings comes before joining, so that it leaves no node behind.
         check_free(settings.listen.host, ports)
         if {*settings.device} - {"cpu"} or settings.memory.keys() - {EVERY_DEVICE}:
             await self._measure()
-        name = await self._membership.join()
-        server = Server(settings, _guard, self._membership.identity.credentials, mutual=True)
+        identity = await membership.join()
+        credentials = membership.identity.credentials
+        self._library = await in_thread(Library, settings, identity.id, credentials, lambda: self._shards.serving)
+        self._shards: Shards = Shards(settings, self._children, membership.changed.set, self._library.host.tally)
+        self._keeper = Keeper(self._library, settings, membership.changed.set)
+        self._collector = Collector(self._library, settings)
+        self._store = StoreService(self._library, self._collector, settings)
+        server = Server(settings, _guard, credentials, mutual=True)
         add_AgentServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
+        add_StoreServicer_to_server(self._store, server.grpc)  # type: ignore[arg-type]
         self._port = server.listen(settings.listen.host, ports)
-        await server.start("tensorherd.v1.Agent")
-        log.info("worker %s listens on port %d", name, self._port)
+        own_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)
+        self._children.agent = Peer(id=identity.id, address=str(Address(own_host, self._port)))
+        await server.start("tensorherd.v1.Agent", STORE)
+        log.info("worker %s listens on port %d", identity.name, self._port)
         notify("READY=1")
         try:
-            await run_together(self._membership.run(self._heartbeat, self._assignments.put_nowait), self._work())
+            await run_together(membership.run(self._heartbeat, self._follow), self._work(), self._collector.run())
         finally:
+            self._keeper.close()
+            self._library.host.peers.update([])
             await self._shards.close()
             await server.stop()
 
     async def Locate(self, request: LocateRequest, _: Context) -> PinnedModel:
-        return await asyncio.to_thread(locate, request.model, self._settings)
+        return await in_thread(locate, request.model, self._settings)
+
+    async def Describe(self, model: PinnedModel, _: Context) -> Version:
+        """A manifest that the model names is made again only if no worker has it."""
+        try:
+            manifest = await in_thread(self._library.manifest, model, 0)
+        except TensorherdError:
+            layout = await in_thread(lambda: Layout(open_origin(model, self._settings)))
+            if any(map(is_pickled, layout.files)):
+                message = (await self._children.ask(Task(describe=model))).described
+            else:
+                message = await in_thread(describe, model, layout)
+            model = await in_thread(self._library.add_manifest, model, message)
+            manifest = await in_thread(self._library.manifest, model, 0)
+        return Version(id=manifest.id.hex()[:32], model=model, size=manifest.size, tensors=len(manifest.tensors))
 
     async def Profile(self, model: PinnedModel, _: Context) -> ModelProfile:
         return (await self._children.ask(Task(profile=model))).profile
+
+    def _follow(self, assignment: Assignment) -> None:
+        if assignment.HasField("directory"):
+            old, new = self._library.host.directory, assignment.directory
+            self._library.host.follow(new)
+            self._store.follow(new)
+            self._keeper.follow(new)
+            self._collector.follow(old, new)
+        self._assignments.put_nowait(assignment)
 
     async def _measure(self) -> None:
         wanted = DeviceList(devices=[Device(name=name) for name in self._settings.device])
@@ -77,27 +125,35 @@ class Agent:
             log.info("%s (%s) reads %.0f GB/s and computes %.0f GFLOP/s", device.name, device.description, *speeds)
 
     async def _work(self) -> None:
-        if not self._hardware:
+        if not self._hardware and "serve" in self._settings.role:
             await self._measure()
         while True:
             assignment = await self._assignments.get()
             if self._assignments.empty():
                 await self._shards.obey(assignment.shards)
+                self._library.keep_deployed([shard.model for shard in assignment.shards.values()])
 
-    def _heartbeat(self) -> Heartbeat:
-        return Heartbeat(
+    def _heartbeat(self) -> tuple[Heartbeat, Holdings]:
+        heartbeat = Heartbeat(
+            roles=self._settings.role,
+            disk_budget=self._library.disk.budget,
             port=self._port,
             zone=self._settings.zone,
             labels=self._settings.label,
-            devices=self._hardware.devices() if self._hardware else [],
+            devices=self._hardware.devices() if self._hardware and "serve" in self._settings.role else [],
             load=psutil.cpu_percent() / 100,
             shards=self._shards.reports,
         )
+        return heartbeat, self._keeper.report
 
 
 def _guard(call: Call) -> Callable[[], None]:
+    scopes = _STORE_SCOPES.get(call.method, ()) if call.service == STORE else ()
+
     def check() -> None:
-        if call.holder != COORDINATOR:
-            raise PermissionDenied("only a coordinator may call this")
+        if not (
+            call.holder.endswith(tuple(holder_name(s, "") for s in scopes)) if scopes else call.holder == COORDINATOR
+        ):
+            raise PermissionDenied(f"only {' or '.join(scopes or ['coordinator'])} certificates may call this")
 
     return check

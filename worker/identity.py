@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from tensorherd.errors import ConfigError
 from tensorherd.files import write_private
-from tensorherd.wire.certificates import Credentials
+from tensorherd.wire.certificates import Credentials, key_id, proven_key, signing_request
 
 
 class Identity(BaseModel):
@@ -19,6 +19,10 @@ class Identity(BaseModel):
     token: str = Field("", repr=False)
     authority: bytes = b""
     certificate: bytes = b""
+
+    @property
+    def id(self) -> str:
+        return key_id(proven_key(signing_request(self.key)))
 
 
 class IdentityFile:

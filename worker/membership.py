@@ -18,6 +18,7 @@ from tensorherd.tasks import run_together, wait_for_event
 from tensorherd.tokens import MAX_ADDRESSES, Token
 from tensorherd.v1.node_pb2 import Assignment, Epoch, Heartbeat, JoinRequest, RenewRequest
 from tensorherd.v1.node_pb2_grpc import MembershipStub
+from tensorherd.v1.store_pb2 import Holdings
 from tensorherd.wire.certificates import new_key, signing_request
 from tensorherd.wire.channels import Contact, contact
 from tensorherd.wire.link import Stream
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
     from tensorherd.v1.node_pb2_grpc import MembershipAsyncStub
 
 log = logging.getLogger(__name__)
+
+Describe = Callable[[], tuple[Heartbeat, Holdings]]
 
 
 def is_current(epoch: Epoch, obeyed: Epoch | None) -> bool:
@@ -45,12 +48,12 @@ class Membership:
         self.changed = asyncio.Event()
         """Set it to send a heartbeat now."""
 
-    async def join(self) -> str:
-        """Return the worker's name. One that has joined needs neither a token nor the coordinator for this."""
+    async def join(self) -> Identity:
+        """A worker that has joined needs neither a token nor the coordinator for this."""
         known = self.identity.read() if self.identity.path.exists() else None
         if known and known.token:
             self._take_settings(known)
-            return known.name
+            return known
         if not self._settings.join:
             raise ConfigError(f"{self._settings.dir} has not joined a cluster yet; give --join TOKEN")
         name = self._settings.name or re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname())[:63]
@@ -62,9 +65,9 @@ class Membership:
         identity.token = Token(reached.token.addresses, reached.token.pin, Token.parse(reply.token).secret).encode()
         identity.authority, identity.certificate = reached.authority, reply.certificate.pem
         self.identity.write(identity)
-        return name
+        return identity
 
-    async def run(self, describe: Callable[[], Heartbeat], obey: Callable[[Assignment], None]) -> None:
+    async def run(self, describe: Describe, obey: Callable[[Assignment], None]) -> None:
         """Stay attached. Shards keep running while the coordinator is away, and only its refusal ends this."""
         token, last_problem = Token.parse(self.identity.read().token), ""
         while True:
@@ -111,10 +114,13 @@ class Membership:
             with calling(f"the coordinator at {reached.address}"):
                 yield MembershipStub(channel), reached
 
-    async def _beat(self, stream: Stream, describe: Callable[[], Heartbeat], host: str) -> None:
+    async def _beat(self, stream: Stream, describe: Describe, host: str) -> None:
+        sent = None
         while True:
             self.changed.clear()
-            heartbeat = describe()
+            heartbeat, holdings = describe()
+            if holdings is not sent:
+                heartbeat.holdings.CopyFrom(sent := holdings)
             heartbeat.run, heartbeat.host = self._run, host
             await stream.write(heartbeat)
             await wait_for_event(self.changed, self._interval)

@@ -8,12 +8,15 @@ from dataclasses import dataclass, field
 from tensorherd.errors import TensorherdError
 from tensorherd.settings import WorkerSettings
 from tensorherd.states import ShardState
+from tensorherd.store.tally import Tally
 from tensorherd.v1.node_pb2 import ShardAssignment, ShardReport
 from tensorherd.v1.shard_pb2 import Task
 from tensorherd.wire.status import to_message
 from tensorherd.worker.children import Child, Children
 
 log = logging.getLogger(__name__)
+
+SERVING_SHARE = 0.02
 
 
 @dataclass
@@ -29,14 +32,18 @@ class _Shard:
 
 
 class Shards:
-    def __init__(self, settings: WorkerSettings, children: Children, changed: Callable[[], None]) -> None:
-        self._settings, self._children, self._changed = settings, children, changed
+    def __init__(self, settings: WorkerSettings, children: Children, changed: Callable[[], None], tally: Tally) -> None:
+        self._settings, self._children, self._changed, self._tally = settings, children, changed, tally
         self._shards: dict[str, _Shard] = {}
 
     @property
     def reports(self) -> dict[str, ShardReport]:
         """A shard is reported until its process has gone."""
         return {key: shard.report for key, shard in self._shards.items()}
+
+    @property
+    def serving(self) -> bool:
+        return any(shard.report.busy > SERVING_SHARE for shard in list(self._shards.values()))
 
     async def obey(self, assigned: Mapping[str, ShardAssignment]) -> None:
         """The old stop first, since the new may have been planned into their memory."""
@@ -72,6 +79,8 @@ class Shards:
                     if self._take_report(shard, (await shard.child.report()).shard) == ShardState.READY:
                         failures = 0
             except TensorherdError as error:
+                if not shard.report.progress.seconds:
+                    self._tally.add_load(0, succeeded=False)
                 self._take_report(shard, ShardReport(state=ShardState.FAILED, error=to_message(error)))
             finally:
                 child, shard.child = shard.child, None
@@ -85,6 +94,8 @@ class Shards:
         old, shard.report = shard.report, report
         if (old.state, old.port, old.progress, old.usage) != (report.state, report.port, report.progress, report.usage):
             self._changed()
+        if report.progress.seconds and not old.progress.seconds:
+            self._tally.add_load(report.progress.seconds, succeeded=True)
         if old.state == report.state:
             return None
         if report.state == ShardState.FAILED:

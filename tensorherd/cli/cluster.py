@@ -45,7 +45,19 @@ def remove(name: str) -> None:
 
 
 def describe(now: "Status") -> str:
-    node_headings = ("NODE", "STATE", "ADDRESS", "DEVICE", "PLANNED", "BUDGET", "SPEED", "LOAD", "ZONE", "LABELS")
+    node_headings = (
+        "NODE",
+        "STATE",
+        "ADDRESS",
+        "DEVICE",
+        "PLANNED",
+        "BUDGET",
+        "SPEED",
+        "LOAD",
+        "ROLES",
+        "ZONE",
+        "LABELS",
+    )
     shard_headings = ("DEPLOYMENT", "STATE", "REQUESTS", "KV USED", "NODE", "DEVICE", "LAYERS", "SHARD", "MEMORY")
     parts = [
         table(node_headings, list(_node_rows(now))) if now.nodes else "No workers to show.",
@@ -68,7 +80,16 @@ def _node_rows(now: "Status") -> Iterator[tuple[str, ...]]:
         ]
         labels = ",".join(f"{key}={value}" for key, value in sorted(node.labels.items()))
         for device in devices or [("-", "-", "-", "-")]:
-            yield node.name, node.state, node.address, *device, f"{node.load:.0%}", node.zone, labels
+            yield (
+                node.name,
+                node.state,
+                node.address,
+                *device,
+                f"{node.load:.0%}",
+                ",".join(node.roles),
+                node.zone,
+                labels,
+            )
 
 
 def _shard_rows(now: "Status") -> Iterator[tuple[str, ...]]:

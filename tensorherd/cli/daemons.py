@@ -49,7 +49,8 @@ def up(
     from tensorherd.local import LocalCluster
     from tensorherd.tokens import Token, log_in
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # A shell starts background jobs with the first ignored.
+        signal.signal(number, signal.default_int_handler)
     flags: dict[str, Any] = {key: value for key, value in {"share": share, "memory": memory}.items() if value}
     settings, coordinating = (
         {key: value for key, value in declared.variables(os.environ).items() if key not in _UPS_OWN}

@@ -1,6 +1,7 @@
 """Text for a terminal."""
 
 import json
+import os
 import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,7 +13,7 @@ if TYPE_CHECKING:
 def connect() -> "Client":
     from tensorherd.client.blocking import Client
 
-    return Client()
+    return Client(disk=os.environ.get("TENSORHERD_CLIENT_DISK") or None)
 
 
 def printable(text: str) -> str:

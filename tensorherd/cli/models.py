@@ -28,7 +28,7 @@ def deploy(
     client = connect()
     try:
         with DeployProgress() as progress:
-            deployed = client.deploy(model, progress=progress.show, **spec)
+            deployed = client.deploy(model, progress=progress.show, upload_progress=progress.show_upload, **spec)
     except KeyboardInterrupt:
         print(
             "The deployment goes on; see `tensorherd status`, or stop it with `tensorherd undeploy`.", file=sys.stderr

@@ -42,3 +42,6 @@ class DeployProgress(Bars):
             for stage, shard in enumerate(replica.shards):
                 label = f"{shard.node} {shard.device}, layers {shard.layers[0]}-{shard.layers[1] - 1}"
                 self.set((number, stage), label, shard.progress.loaded_bytes, shard.progress.total_bytes, shard.state)
+
+    def show_upload(self, done: int, total: int) -> None:
+        self.set("upload", "publishing", done, total)

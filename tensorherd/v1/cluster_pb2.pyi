@@ -137,6 +137,7 @@ class NodeStatus(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     PLANNED_BYTES_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """available, busy, offline or failed."""
@@ -154,6 +155,8 @@ class NodeStatus(_message.Message):
     def planned_bytes(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """The bytes that plans have given to shards, by device name."""
 
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -165,10 +168,11 @@ class NodeStatus(_message.Message):
         devices: _abc.Iterable[_node_pb2.Device] | None = ...,
         load: _builtins.float = ...,
         planned_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "labels", b"labels", "load", b"load", "name", b"name", "planned_bytes", b"planned_bytes", "state", b"state", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "labels", b"labels", "load", b"load", "name", b"name", "planned_bytes", b"planned_bytes", "roles", b"roles", "state", b"state", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -192,7 +196,7 @@ class DeploymentStatus(_message.Message):
     """Why it is not ready."""
     model: _builtins.str
     revision: _builtins.str
-    """A Hub commit, or the fingerprint of a shared folder."""
+    """A Hub commit, the identity of a shared folder's files, or the number of a version in the store."""
     max_context: _builtins.int
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...

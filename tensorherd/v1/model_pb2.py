@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorherd/v1/model.proto\x12\rtensorherd.v1\"/\n\x0bPinnedModel\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\"s\n\x04Unit\x12\x12\n\nparameters\x18\x01 \x01(\x03\x12\x19\n\x11\x61\x63tive_parameters\x18\x02 \x01(\x03\x12\x14\n\x0cpacked_bytes\x18\x03 \x01(\x03\x12\x11\n\tkv_values\x18\x04 \x01(\x03\x12\x13\n\x0bstate_bytes\x18\x05 \x01(\x03\"\xc4\x02\n\x0cModelProfile\x12)\n\x05model\x18\x01 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModel\x12#\n\x06layers\x18\x02 \x03(\x0b\x32\x13.tensorherd.v1.Unit\x12&\n\tembedding\x18\x03 \x01(\x0b\x32\x13.tensorherd.v1.Unit\x12!\n\x04head\x18\x04 \x01(\x0b\x32\x13.tensorherd.v1.Unit\x12#\n\x06shared\x18\x05 \x01(\x0b\x32\x13.tensorherd.v1.Unit\x12\x0c\n\x04tied\x18\x06 \x01(\x08\x12\x13\n\x0bmax_context\x18\x07 \x01(\x03\x12\x12\n\nvocabulary\x18\x08 \x01(\x03\x12\x19\n\x11\x61\x63tivation_values\x18\t \x01(\x03\x12\r\n\x05\x64type\x18\n \x01(\t\x12\x13\n\x0bproved_with\x18\x0b \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorherd/v1/model.proto\x12\rtensorherd.v1\"A\n\x0bPinnedModel\x12\x0e\n\x06origin\x18\x01 \x01(\t\x12\x10\n\x08revision\x18\x02 \x01(\t\x12\x10\n\x08manifest\x18\x03 \x03(\x0c\"&\n\x05\x45rror\x12\x0c\n\x04kind\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\"s\n\x04Unit\x12\x12\n\nparameters\x18\x01 \x01(\x03\x12\x19\n\x11\x61\x63tive_parameters\x18\x02 \x01(\x03\x12\x14\n\x0cpacked_bytes\x18\x03 \x01(\x03\x12\x11\n\tkv_values\x18\x04 \x01(\x03\x12\x13\n\x0bstate_bytes\x18\x05 \x01(\x03\"\xc4\x02\n\x0cModelProfile\x12)\n\x05model\x18\x01 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModel\x12#\n\x06layers\x18\x02 \x03(\x0b\x32\x13.tensorherd.v1.Unit\x12&\n\tembedding\x18\x03 \x01(\x0b\x32\x13.tensorherd.v1.Unit\x12!\n\x04head\x18\x04 \x01(\x0b\x32\x13.tensorherd.v1.Unit\x12#\n\x06shared\x18\x05 \x01(\x0b\x32\x13.tensorherd.v1.Unit\x12\x0c\n\x04tied\x18\x06 \x01(\x08\x12\x13\n\x0bmax_context\x18\x07 \x01(\x03\x12\x12\n\nvocabulary\x18\x08 \x01(\x03\x12\x19\n\x11\x61\x63tivation_values\x18\t \x01(\x03\x12\r\n\x05\x64type\x18\n \x01(\t\x12\x13\n\x0bproved_with\x18\x0b \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,9 +32,11 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorherd.v1.model_pb2', _
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PINNEDMODEL']._serialized_start=44
-  _globals['_PINNEDMODEL']._serialized_end=91
-  _globals['_UNIT']._serialized_start=93
-  _globals['_UNIT']._serialized_end=208
-  _globals['_MODELPROFILE']._serialized_start=211
-  _globals['_MODELPROFILE']._serialized_end=535
+  _globals['_PINNEDMODEL']._serialized_end=109
+  _globals['_ERROR']._serialized_start=111
+  _globals['_ERROR']._serialized_end=149
+  _globals['_UNIT']._serialized_start=151
+  _globals['_UNIT']._serialized_end=266
+  _globals['_MODELPROFILE']._serialized_start=269
+  _globals['_MODELPROFILE']._serialized_end=593
 # @@protoc_insertion_point(module_scope)

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from tensorherd.v1 import model_pb2 as _model_pb2
+from tensorherd.v1 import store_pb2 as _store_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -220,18 +221,28 @@ class Heartbeat(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     LOAD_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    ROLES_FIELD_NUMBER: _builtins.int
+    DISK_BUDGET_FIELD_NUMBER: _builtins.int
+    HOLDINGS_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """Drawn at each start, which tells a reconnection from a second worker with a copied directory."""
     host: _builtins.str
     port: _builtins.int
     zone: _builtins.str
     load: _builtins.float
+    disk_budget: _builtins.int
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[Global___Device]: ...
     @_builtins.property
     def shards(self) -> _containers.MessageMap[_builtins.str, Global___ShardReport]: ...
+    @_builtins.property
+    def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def holdings(self) -> _store_pb2.Holdings:
+        """Left out while it has not changed on this stream."""
+
     def __init__(
         self,
         *,
@@ -243,10 +254,13 @@ class Heartbeat(_message.Message):
         devices: _abc.Iterable[Global___Device] | None = ...,
         load: _builtins.float = ...,
         shards: _abc.Mapping[_builtins.str, Global___ShardReport] | None = ...,
+        roles: _abc.Iterable[_builtins.str] | None = ...,
+        disk_budget: _builtins.int = ...,
+        holdings: _store_pb2.Holdings | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "host", b"host", "labels", b"labels", "load", b"load", "port", b"port", "run", b"run", "shards", b"shards", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_budget", b"disk_budget", "holdings", b"holdings", "host", b"host", "labels", b"labels", "load", b"load", "port", b"port", "roles", b"roles", "run", b"run", "shards", b"shards", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -270,7 +284,7 @@ class ShardReport(_message.Message):
     busy: _builtins.float
     """The share of recent time spent computing, from 0 to 1."""
     @_builtins.property
-    def error(self) -> Global___Error: ...
+    def error(self) -> _model_pb2.Error: ...
     @_builtins.property
     def progress(self) -> Global___Progress: ...
     @_builtins.property
@@ -283,7 +297,7 @@ class ShardReport(_message.Message):
         self,
         *,
         state: _builtins.str = ...,
-        error: Global___Error | None = ...,
+        error: _model_pb2.Error | None = ...,
         port: _builtins.int = ...,
         progress: Global___Progress | None = ...,
         traffic: Global___Traffic | None = ...,
@@ -299,50 +313,31 @@ class ShardReport(_message.Message):
 Global___ShardReport: _TypeAlias = ShardReport  # noqa: Y015
 
 @_typing.final
-class Error(_message.Message):
-    DESCRIPTOR: _descriptor.Descriptor
-
-    KIND_FIELD_NUMBER: _builtins.int
-    MESSAGE_FIELD_NUMBER: _builtins.int
-    kind: _builtins.str
-    """The name of a subclass of TensorherdError."""
-    message: _builtins.str
-    def __init__(
-        self,
-        *,
-        kind: _builtins.str = ...,
-        message: _builtins.str = ...,
-    ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
-    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kind", b"kind", "message", b"message"]  # noqa: Y015
-    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
-
-Global___Error: _TypeAlias = Error  # noqa: Y015
-
-@_typing.final
 class Progress(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     TOTAL_BYTES_FIELD_NUMBER: _builtins.int
     LOADED_BYTES_FIELD_NUMBER: _builtins.int
     FETCHED_BYTES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     total_bytes: _builtins.int
     """The size of this shard's tensors in the checkpoint, and how much of that is loaded."""
     loaded_bytes: _builtins.int
     fetched_bytes: _builtins.int
-    """All that was read from the origin: tensors, headers, config and tokenizer."""
+    """What was not on the worker's disk already, with the config and tokenizer, before compression."""
+    seconds: _builtins.float
+    """What loading took. 0 until it is done."""
     def __init__(
         self,
         *,
         total_bytes: _builtins.int = ...,
         loaded_bytes: _builtins.int = ...,
         fetched_bytes: _builtins.int = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetched_bytes", b"fetched_bytes", "loaded_bytes", b"loaded_bytes", "total_bytes", b"total_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fetched_bytes", b"fetched_bytes", "loaded_bytes", b"loaded_bytes", "seconds", b"seconds", "total_bytes", b"total_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -461,21 +456,27 @@ class Assignment(_message.Message):
     EPOCH_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
+    DIRECTORY_FIELD_NUMBER: _builtins.int
     heartbeat_seconds: _builtins.float
     @_builtins.property
     def epoch(self) -> Global___Epoch: ...
     @_builtins.property
     def shards(self) -> _containers.MessageMap[_builtins.str, Global___ShardAssignment]: ...
+    @_builtins.property
+    def directory(self) -> _store_pb2.Directory:
+        """Left out while it has not changed on this stream."""
+
     def __init__(
         self,
         *,
         epoch: Global___Epoch | None = ...,
         shards: _abc.Mapping[_builtins.str, Global___ShardAssignment] | None = ...,
         heartbeat_seconds: _builtins.float = ...,
+        directory: _store_pb2.Directory | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "epoch", b"epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["epoch", b"epoch", "heartbeat_seconds", b"heartbeat_seconds", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "epoch", b"epoch", "heartbeat_seconds", b"heartbeat_seconds", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -5,6 +5,7 @@ import warnings
 
 from tensorherd.v1 import model_pb2 as tensorherd_dot_v1_dot_model__pb2
 from tensorherd.v1 import node_pb2 as tensorherd_dot_v1_dot_node__pb2
+from tensorherd.v1 import store_pb2 as tensorherd_dot_v1_dot_store__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
@@ -205,6 +206,11 @@ class AgentStub(object):
                 request_serializer=tensorherd_dot_v1_dot_node__pb2.LocateRequest.SerializeToString,
                 response_deserializer=tensorherd_dot_v1_dot_model__pb2.PinnedModel.FromString,
                 _registered_method=True)
+        self.Describe = channel.unary_unary(
+                '/tensorherd.v1.Agent/Describe',
+                request_serializer=tensorherd_dot_v1_dot_model__pb2.PinnedModel.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_store__pb2.Version.FromString,
+                _registered_method=True)
         self.Profile = channel.unary_unary(
                 '/tensorherd.v1.Agent/Profile',
                 request_serializer=tensorherd_dot_v1_dot_model__pb2.PinnedModel.SerializeToString,
@@ -218,6 +224,13 @@ class AgentServicer(object):
 
     def Locate(self, request, context):
         """Pins a model as this worker sees it now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Describe(self, request, context):
+        """Makes and keeps the manifest of a Hub commit or a shared folder.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -237,6 +250,11 @@ def add_AgentServicer_to_server(servicer, server):
                     servicer.Locate,
                     request_deserializer=tensorherd_dot_v1_dot_node__pb2.LocateRequest.FromString,
                     response_serializer=tensorherd_dot_v1_dot_model__pb2.PinnedModel.SerializeToString,
+            ),
+            'Describe': grpc.unary_unary_rpc_method_handler(
+                    servicer.Describe,
+                    request_deserializer=tensorherd_dot_v1_dot_model__pb2.PinnedModel.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_store__pb2.Version.SerializeToString,
             ),
             'Profile': grpc.unary_unary_rpc_method_handler(
                     servicer.Profile,
@@ -272,6 +290,33 @@ class Agent(object):
             '/tensorherd.v1.Agent/Locate',
             tensorherd_dot_v1_dot_node__pb2.LocateRequest.SerializeToString,
             tensorherd_dot_v1_dot_model__pb2.PinnedModel.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Describe(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Agent/Describe',
+            tensorherd_dot_v1_dot_model__pb2.PinnedModel.SerializeToString,
+            tensorherd_dot_v1_dot_store__pb2.Version.FromString,
             options,
             channel_credentials,
             insecure,

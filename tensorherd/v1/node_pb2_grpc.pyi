@@ -7,6 +7,7 @@ from collections import abc as _abc
 from grpc import aio as _aio
 from tensorherd.v1 import model_pb2 as _model_pb2
 from tensorherd.v1 import node_pb2 as _node_pb2
+from tensorherd.v1 import store_pb2 as _store_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -91,6 +92,8 @@ class AgentStub:
     def __new__(cls, channel: _aio.Channel) -> AgentAsyncStub: ...
     Locate: _grpc.UnaryUnaryMultiCallable[_node_pb2.LocateRequest, _model_pb2.PinnedModel]
     """Pins a model as this worker sees it now."""
+    Describe: _grpc.UnaryUnaryMultiCallable[_model_pb2.PinnedModel, _store_pb2.Version]
+    """Makes and keeps the manifest of a Hub commit or a shared folder."""
     Profile: _grpc.UnaryUnaryMultiCallable[_model_pb2.PinnedModel, _model_pb2.ModelProfile]
     """Profiles and proves a model, without loading its weights."""
 
@@ -101,6 +104,8 @@ class AgentAsyncStub(AgentStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Locate: _aio.UnaryUnaryMultiCallable[_node_pb2.LocateRequest, _model_pb2.PinnedModel]  # type: ignore[assignment]
     """Pins a model as this worker sees it now."""
+    Describe: _aio.UnaryUnaryMultiCallable[_model_pb2.PinnedModel, _store_pb2.Version]  # type: ignore[assignment]
+    """Makes and keeps the manifest of a Hub commit or a shared folder."""
     Profile: _aio.UnaryUnaryMultiCallable[_model_pb2.PinnedModel, _model_pb2.ModelProfile]  # type: ignore[assignment]
     """Profiles and proves a model, without loading its weights."""
 
@@ -114,6 +119,14 @@ class AgentServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_model_pb2.PinnedModel, _abc.Awaitable[_model_pb2.PinnedModel]]:
         """Pins a model as this worker sees it now."""
+
+    @_abc_1.abstractmethod
+    def Describe(
+        self,
+        request: _model_pb2.PinnedModel,
+        context: _ServicerContext,
+    ) -> _typing.Union[_store_pb2.Version, _abc.Awaitable[_store_pb2.Version]]:
+        """Makes and keeps the manifest of a Hub commit or a shared folder."""
 
     @_abc_1.abstractmethod
     def Profile(

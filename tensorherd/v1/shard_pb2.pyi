@@ -10,6 +10,7 @@ from google.protobuf.internal import containers as _containers
 from tensorherd.v1 import inference_pb2 as _inference_pb2
 from tensorherd.v1 import model_pb2 as _model_pb2
 from tensorherd.v1 import node_pb2 as _node_pb2
+from tensorherd.v1 import store_pb2 as _store_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -77,13 +78,13 @@ class Answer(_message.Message):
     @_builtins.property
     def piece(self) -> _inference_pb2.Piece: ...
     @_builtins.property
-    def error(self) -> _node_pb2.Error: ...
+    def error(self) -> _model_pb2.Error: ...
     def __init__(
         self,
         *,
         id: _builtins.int = ...,
         piece: _inference_pb2.Piece | None = ...,
-        error: _node_pb2.Error | None = ...,
+        error: _model_pb2.Error | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "outcome", b"outcome", "piece", b"piece"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
@@ -225,24 +226,36 @@ class Task(_message.Message):
     MEASURE_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
+    DESCRIBE_FIELD_NUMBER: _builtins.int
+    AGENT_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def measure(self) -> Global___DeviceList: ...
     @_builtins.property
     def profile(self) -> _model_pb2.PinnedModel: ...
     @_builtins.property
     def shard(self) -> _node_pb2.ShardAssignment: ...
+    @_builtins.property
+    def describe(self) -> _model_pb2.PinnedModel:
+        """An origin whose checkpoint only torch can open."""
+
+    @_builtins.property
+    def agent(self) -> _node_pb2.Peer:
+        """The agent, through which models are read."""
+
     def __init__(
         self,
         *,
         measure: Global___DeviceList | None = ...,
         profile: _model_pb2.PinnedModel | None = ...,
         shard: _node_pb2.ShardAssignment | None = ...,
+        describe: _model_pb2.PinnedModel | None = ...,
+        agent: _node_pb2.Peer | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["measure", b"measure", "profile", b"profile", "shard", b"shard", "task", b"task"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "describe", b"describe", "measure", b"measure", "profile", b"profile", "shard", b"shard", "task", b"task"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["measure", b"measure", "profile", b"profile", "shard", b"shard", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["agent", b"agent", "describe", b"describe", "measure", b"measure", "profile", b"profile", "shard", b"shard", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["measure", "profile", "shard"]  # noqa: Y015
+    _WhichOneofReturnType_task: _TypeAlias = _typing.Literal["measure", "profile", "shard", "describe"]  # noqa: Y015
     _WhichOneofArgType_task: _TypeAlias = _typing.Literal["task", b"task"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_task) -> _WhichOneofReturnType_task | None: ...
 
@@ -256,6 +269,7 @@ class TaskReport(_message.Message):
     PROFILE_FIELD_NUMBER: _builtins.int
     SHARD_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
+    DESCRIBED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def measured(self) -> Global___DeviceList: ...
     @_builtins.property
@@ -263,20 +277,23 @@ class TaskReport(_message.Message):
     @_builtins.property
     def shard(self) -> _node_pb2.ShardReport: ...
     @_builtins.property
-    def error(self) -> _node_pb2.Error: ...
+    def error(self) -> _model_pb2.Error: ...
+    @_builtins.property
+    def described(self) -> _store_pb2.Manifest: ...
     def __init__(
         self,
         *,
         measured: Global___DeviceList | None = ...,
         profile: _model_pb2.ModelProfile | None = ...,
         shard: _node_pb2.ShardReport | None = ...,
-        error: _node_pb2.Error | None = ...,
+        error: _model_pb2.Error | None = ...,
+        described: _store_pb2.Manifest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "measured", b"measured", "profile", b"profile", "report", b"report", "shard", b"shard"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["described", b"described", "error", b"error", "measured", b"measured", "profile", b"profile", "report", b"report", "shard", b"shard"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "measured", b"measured", "profile", b"profile", "report", b"report", "shard", b"shard"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["described", b"described", "error", b"error", "measured", b"measured", "profile", b"profile", "report", b"report", "shard", b"shard"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["measured", "profile", "shard", "error"]  # noqa: Y015
+    _WhichOneofReturnType_report: _TypeAlias = _typing.Literal["measured", "profile", "shard", "error", "described"]  # noqa: Y015
     _WhichOneofArgType_report: _TypeAlias = _typing.Literal["report", b"report"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_report) -> _WhichOneofReturnType_report | None: ...
 

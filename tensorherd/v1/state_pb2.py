@@ -25,26 +25,27 @@ _sym_db = _symbol_database.Default()
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from tensorherd.v1 import cluster_pb2 as tensorherd_dot_v1_dot_cluster__pb2
 from tensorherd.v1 import model_pb2 as tensorherd_dot_v1_dot_model__pb2
-from tensorherd.v1 import node_pb2 as tensorherd_dot_v1_dot_node__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorherd/v1/state.proto\x12\rtensorherd.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1btensorherd/v1/cluster.proto\x1a\x19tensorherd/v1/model.proto\x1a\x18tensorherd/v1/node.proto\"O\n\rClusterRecord\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x0c\n\x04term\x18\x02 \x01(\x03\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x0b\n\x03key\x18\x04 \x01(\x0c\"E\n\x0bTokenRecord\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12&\n\x04info\x18\x02 \x01(\x0b\x32\x18.tensorherd.v1.TokenInfo\"6\n\nNodeRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\"\xca\x01\n\x10\x44\x65ploymentRecord\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12,\n\x07profile\x18\x02 \x01(\x0b\x32\x1b.tensorherd.v1.ModelProfile\x12*\n\x08replicas\x18\x03 \x03(\x0b\x32\x18.tensorherd.v1.Placement\x12\x0e\n\x06served\x18\x04 \x01(\x08\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x14.tensorherd.v1.Error\"V\n\tPlacement\x12\n\n\x02id\x18\x01 \x01(\t\x12*\n\x06shards\x18\x02 \x03(\x0b\x32\x1a.tensorherd.v1.PlacedShard\x12\x11\n\tkv_tokens\x18\x03 \x01(\x03\"x\n\x0bPlacedShard\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\x05\x12\x11\n\tend_layer\x18\x05 \x01(\x05\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorherd/v1/state.proto\x12\rtensorherd.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1btensorherd/v1/cluster.proto\x1a\x19tensorherd/v1/model.proto\"O\n\rClusterRecord\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x0c\n\x04term\x18\x02 \x01(\x03\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x0b\n\x03key\x18\x04 \x01(\x0c\"E\n\x0bTokenRecord\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12&\n\x04info\x18\x02 \x01(\x0b\x32\x18.tensorherd.v1.TokenInfo\"6\n\nNodeRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\"<\n\tSetRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0blast_number\x18\x02 \x01(\x03\x12\x0c\n\x04keep\x18\x03 \x01(\x05\"\xca\x01\n\x10\x44\x65ploymentRecord\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12,\n\x07profile\x18\x02 \x01(\x0b\x32\x1b.tensorherd.v1.ModelProfile\x12*\n\x08replicas\x18\x03 \x03(\x0b\x32\x18.tensorherd.v1.Placement\x12\x0e\n\x06served\x18\x04 \x01(\x08\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x14.tensorherd.v1.Error\"V\n\tPlacement\x12\n\n\x02id\x18\x01 \x01(\t\x12*\n\x06shards\x18\x02 \x03(\x0b\x32\x1a.tensorherd.v1.PlacedShard\x12\x11\n\tkv_tokens\x18\x03 \x01(\x03\"x\n\x0bPlacedShard\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\x05\x12\x11\n\tend_layer\x18\x05 \x01(\x05\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorherd.v1.state_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CLUSTERRECORD']._serialized_start=156
-  _globals['_CLUSTERRECORD']._serialized_end=235
-  _globals['_TOKENRECORD']._serialized_start=237
-  _globals['_TOKENRECORD']._serialized_end=306
-  _globals['_NODERECORD']._serialized_start=308
-  _globals['_NODERECORD']._serialized_end=362
-  _globals['_DEPLOYMENTRECORD']._serialized_start=365
-  _globals['_DEPLOYMENTRECORD']._serialized_end=567
-  _globals['_PLACEMENT']._serialized_start=569
-  _globals['_PLACEMENT']._serialized_end=655
-  _globals['_PLACEDSHARD']._serialized_start=657
-  _globals['_PLACEDSHARD']._serialized_end=777
+  _globals['_CLUSTERRECORD']._serialized_start=130
+  _globals['_CLUSTERRECORD']._serialized_end=209
+  _globals['_TOKENRECORD']._serialized_start=211
+  _globals['_TOKENRECORD']._serialized_end=280
+  _globals['_NODERECORD']._serialized_start=282
+  _globals['_NODERECORD']._serialized_end=336
+  _globals['_SETRECORD']._serialized_start=338
+  _globals['_SETRECORD']._serialized_end=398
+  _globals['_DEPLOYMENTRECORD']._serialized_start=401
+  _globals['_DEPLOYMENTRECORD']._serialized_end=603
+  _globals['_PLACEMENT']._serialized_start=605
+  _globals['_PLACEMENT']._serialized_end=691
+  _globals['_PLACEDSHARD']._serialized_start=693
+  _globals['_PLACEDSHARD']._serialized_end=813
 # @@protoc_insertion_point(module_scope)

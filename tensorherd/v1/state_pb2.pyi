@@ -10,7 +10,6 @@ from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from tensorherd.v1 import cluster_pb2 as _cluster_pb2
 from tensorherd.v1 import model_pb2 as _model_pb2
-from tensorherd.v1 import node_pb2 as _node_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -109,6 +108,34 @@ class NodeRecord(_message.Message):
 Global___NodeRecord: _TypeAlias = NodeRecord  # noqa: Y015
 
 @_typing.final
+class SetRecord(_message.Message):
+    """Under "set/NAME". It outlives its versions, so that no number is used twice."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    LAST_NUMBER_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    last_number: _builtins.int
+    keep: _builtins.int
+    """0 keeps them all."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        last_number: _builtins.int = ...,
+        keep: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep", b"keep", "last_number", b"last_number", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SetRecord: _TypeAlias = SetRecord  # noqa: Y015
+
+@_typing.final
 class DeploymentRecord(_message.Message):
     """Under "deployment/NAME"."""
 
@@ -128,7 +155,7 @@ class DeploymentRecord(_message.Message):
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Placement]: ...
     @_builtins.property
-    def failure(self) -> _node_pb2.Error: ...
+    def failure(self) -> _model_pb2.Error: ...
     def __init__(
         self,
         *,
@@ -136,7 +163,7 @@ class DeploymentRecord(_message.Message):
         profile: _model_pb2.ModelProfile | None = ...,
         replicas: _abc.Iterable[Global___Placement] | None = ...,
         served: _builtins.bool = ...,
-        failure: _node_pb2.Error | None = ...,
+        failure: _model_pb2.Error | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "profile", b"profile", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

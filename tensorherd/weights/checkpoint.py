@@ -1,25 +1,29 @@
 """A model in the layout that `save_pretrained` writes, read by byte ranges."""
 
-import hashlib
 import json
-import threading
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
 
 from tensorherd.errors import BadData, UnsupportedModel
-from tensorherd.weights.source import TensorInfo
+from tensorherd.weights.source import TensorInfo, ahead
 from tensorherd.wire.codecs import Bytes
 from tensorherd.wire.dtypes import DTYPES
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 MAX_FILE_BYTES = 100 * 2**20
 """For a header, an index, a config or a tokenizer file. It is also the limit of safetensors itself."""
 SIDE_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
+    "chat_template.json",
     "config.json",
     "generation_config.json",
     "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "sentencepiece.bpe.model",
     "special_tokens_map.json",
     "spiece.model",
     "tokenizer.json",
@@ -28,7 +32,9 @@ SIDE_FILES = (
     "vocab.json",
     "vocab.txt",
 )
-_SAMPLE_BYTES = 4096
+Header = dict[str, tuple[TensorInfo, int]]
+"""The tensors of one file, each with the offset of its bytes."""
+T = TypeVar("T")
 _DTYPE_NAMES = {dtype.safetensors: name for name, dtype in DTYPES.items() if dtype.safetensors}
 
 
@@ -58,82 +64,102 @@ def parse_json(data: Bytes, what: str) -> dict[str, Any]:
     return value
 
 
-class Checkpoint:
-    """A `Source` over safetensors files. Only the files that the index names are opened."""
+def is_pickled(file: str) -> bool:
+    return file.lower().endswith((".bin", ".pt", ".pth"))
 
-    def __init__(self, origin: Origin) -> None:
-        self._origin, self._counting = origin, threading.Lock()
-        self.fetched_bytes = 0
-        self.files = [name for name in SIDE_FILES if name in origin.names]
+
+def read_file(origin: Origin, name: str) -> bytes:
+    return bytes(origin.read(name, 0, size)) if (size := file_size(origin, name)) else b""
+
+
+def file_size(origin: Origin, name: str) -> int:
+    if (size := origin.size(name)) > MAX_FILE_BYTES:
+        raise BadData(f"{origin.label}: {name} is larger than {MAX_FILE_BYTES // 2**20} MiB")
+    return size
+
+
+class Layout:
+    """Which files hold a model's weights, in the order of transformers' preference. Strays are never opened."""
+
+    def __init__(self, origin: Origin, only: str | None = None) -> None:
+        self.origin, label = origin, origin.label
+        self.side_files = [name for name in SIDE_FILES if name in origin.names]
+        self._main = only or next((name for name in (SINGLE, INDEX, *PICKLED) if name in origin.names), "")
+        if not self._main and any(name.lower().endswith(".gguf") for name in origin.names):
+            raise UnsupportedModel(f"{label} holds GGUF files, which are llama.cpp's; use the original model")
+        if not self._main:
+            raise UnsupportedModel(f"{label} has no {SINGLE} or {PICKLED[0]}, and no index of such files")
+        self._index = self._read_index() if self._main.endswith(".index.json") else {}
+        self.files = sorted(set(self._index.values())) or [self._main]
+
+    def gather(self, read: Callable[[str], Mapping[str, T]]) -> dict[str, tuple[str, T]]:
+        """Each tensor's file, and what `read` found of it there."""
+
+        def checked(file: str) -> Mapping[str, T]:
+            what, size = f"{self.origin.label}: {file}", self.origin.size(file)
+            start = bytes(self.origin.read(file, 0, min(8, size))) if size else b""
+            if start == b"version ":
+                raise BadData(f"{what} is a Git LFS pointer, not the weights; run `git lfs pull`")
+            if start.startswith(b"GGUF"):
+                raise UnsupportedModel(f"{what} is a GGUF file, which is llama.cpp's; use the original model")
+            return read(file)
+
+        # torch.load keeps state of its own between calls.
+        contents = ahead(checked, self.files, 1 if any(map(is_pickled, self.files)) else 8)
+        found = {
+            name: (file, each)
+            for file, content in zip(self.files, contents, strict=True)
+            for name, each in content.items()
+            if not self._index or self._index.get(name) == file
+        }
+        if missing := sorted(self._index.keys() - found.keys()):
+            name = missing[0]
+            raise BadData(f"{self.origin.label}: {self._main} puts {name} in {self._index[name]}, which lacks it")
+        return found
+
+    def _read_index(self) -> dict[str, str]:
+        what = f"{self.origin.label}: {self._main}"
+        index = parse_json(read_file(self.origin, self._main), what).get("weight_map")
+        if not index or not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
+            raise BadData(f"{what} has no weight_map from tensors to files")
+        if missing := sorted(set(index.values()) - self.origin.names):
+            leaves = missing[0].startswith("/") or ".." in missing[0].split("/")
+            raise BadData(
+                f"{what} names {missing[0]!r}, which {'leaves its folder and ' * leaves}is not among its files"
+            )
+        return index
+
+
+class Checkpoint:
+    """A `Source` over files that are read by ranges. `pickled` finds the tensors in one that is not safetensors."""
+
+    def __init__(self, layout: Layout, pickled: Callable[[Origin, str], Header] | None = None) -> None:
+        self._origin, self.files = layout.origin, layout.side_files
         self.tensors: dict[str, TensorInfo] = {}
-        self._places: dict[str, tuple[str, int]] = {}
-        index = self._index()
-        files = sorted(set(index.values())) or [SINGLE]
-        with ThreadPoolExecutor(8) as pool:
-            for file, header in zip(files, pool.map(self._header, files), strict=True):
-                for name, (info, offset) in header.items():
-                    if not index or index.get(name) == file:
-                        self.tensors[name], self._places[name] = info, (file, offset)
-        if missing := sorted(index.keys() - self.tensors.keys()):
-            raise BadData(f"{origin.label}: {INDEX} puts {missing[0]} in {index[missing[0]]}, which lacks it")
+        self.places: dict[str, tuple[str, int]] = {}
+        firsts: dict[object, str] = {}
+        found = layout.gather(lambda f: pickled(self._origin, f) if pickled and is_pickled(f) else self._header(f))
+        for name, (file, (info, offset)) in found.items():
+            first = firsts.setdefault((file, offset, info), name) if info.size else name
+            self.tensors[name], self.places[name] = replace(info, alias=first * (first != name)), (file, offset)
 
     def read(self, tensor: str, start: int, stop: int) -> Bytes:
-        file, offset = self._places[tensor]
-        data = self._read(file, offset + start, offset + stop)
+        file, offset = self.places[tensor]
+        data = self._origin.read(file, offset + start, offset + stop) if stop > start else b""
         if len(data) != stop - start:
             raise BadData(f"{self._origin.label}: {file} is truncated inside {tensor}")
         return data
 
     def read_file(self, name: str) -> bytes:
-        size = self._origin.size(name)
-        if size > MAX_FILE_BYTES:
-            raise BadData(f"{self._origin.label}: {name} is larger than {MAX_FILE_BYTES // 2**20} MiB")
-        return bytes(self._read(name, 0, size))
+        return read_file(self._origin, name)
 
-    def fingerprint(self) -> str:
-        """Equal for copies of a folder. It samples every tensor, since a fine-tune has the headers of its base."""
-        digest = hashlib.sha256()
-        for name in self.files:
-            digest.update(name.encode() + self.read_file(name))
-        for name, info in sorted(self.tensors.items()):
-            digest.update(repr((name, info.dtype, info.shape)).encode())
-            for start in sorted({0, info.size // 2, max(info.size - _SAMPLE_BYTES, 0)}):
-                digest.update(self.read(name, start, min(start + _SAMPLE_BYTES, info.size)))
-        return digest.hexdigest()[:40]
-
-    def _read(self, file: str, start: int, stop: int) -> Bytes:
-        data = self._origin.read(file, start, stop) if stop > start else b""
-        with self._counting:
-            self.fetched_bytes += len(data)
-        return data
-
-    def _index(self) -> dict[str, str]:
-        """The file of each tensor, or nothing for a single file, which transformers also prefers."""
-        label, names = self._origin.label, self._origin.names
-        if SINGLE in names:
-            return {}
-        if INDEX not in names:
-            if any(name.lower().endswith(".gguf") for name in names):
-                raise UnsupportedModel(f"{label} holds GGUF files, which are llama.cpp's; use the original model")
-            raise UnsupportedModel(f"{label} has no {SINGLE} or {INDEX}")
-        index = parse_json(self.read_file(INDEX), f"{label}: {INDEX}").get("weight_map")
-        if not index or not isinstance(index, dict) or not all(isinstance(file, str) for file in index.values()):
-            raise BadData(f"{label}: {INDEX} has no weight_map from tensors to files")
-        if missing := sorted(set(index.values()) - names):
-            raise BadData(f"{label}: {INDEX} names {missing[0]!r}, which is not among its files")
-        return index
-
-    def _header(self, file: str) -> dict[str, tuple[TensorInfo, int]]:
+    def _header(self, file: str) -> Header:
         what, size = f"{self._origin.label}: {file}", self._origin.size(file)
-        start = bytes(self._read(file, 0, min(8, size)))
-        if start == b"version ":
-            raise BadData(f"{what} is a Git LFS pointer, not the weights; run `git lfs pull`")
-        if start.startswith(b"GGUF"):
-            raise UnsupportedModel(f"{what} is a GGUF file, which is llama.cpp's; use the original model")
+        start = bytes(self._origin.read(file, 0, 8)) if size else b""
         body = 8 + int.from_bytes(start, "little")
         if body > min(size, MAX_FILE_BYTES):
             raise BadData(f"{what} is truncated, or is not a safetensors file")
-        header = parse_json(self._read(file, 8, body), f"{what}'s header")
+        header = parse_json(self._origin.read(file, 8, body) if body > 8 else b"", f"{what}'s header")
         header.pop("__metadata__", None)
         tensors = {}
         for name, entry in header.items():

@@ -1,15 +1,16 @@
 """A model on the Hugging Face Hub, as `HF_ENDPOINT` and `HF_TOKEN` configure it."""
 
+import contextlib
 import re
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-from huggingface_hub import constants, get_session, hf_hub_url
+from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
-from tensorherd.errors import BadData, InvalidRequest, NotFound, TensorherdError, Unavailable
+from tensorherd.errors import BadData, InvalidRequest, NeedsUpload, NotFound, TensorherdError
 from tensorherd.weights.checkpoint import parse_json
 
 ATTEMPTS = 4
@@ -23,10 +24,14 @@ class HubRepository:
         self.label, _, revision = model.partition("@")
         self._timeout = timeout
         self._sizes: dict[str, int] = {}
+        self._signed: dict[str, str] = {}
+        """Where the Hub last sent us for each file. It limits how often it may be asked, and its storage does not."""
         try:
             validate_repo_id(self.label)
         except ValueError:
-            raise InvalidRequest(f"{model[:200]!r} is not a model: give org/name[@revision] or share:NAME") from None
+            raise InvalidRequest(
+                f"{model[:200]!r} is not a model: give org/name[@revision], share:NAME, herd:NAME or a path"
+            ) from None
         if revision in (".", ".."):
             raise InvalidRequest(f"{revision!r} is not a revision")
         url = f"{constants.ENDPOINT}/api/models/{self.label}/revision/{quote(revision or 'main', safe='')}"
@@ -46,6 +51,8 @@ class HubRepository:
                 return b""
             if match := re.fullmatch(rf"bytes {start}-\d+/(\d+)", reply.headers.get("content-range", "")):
                 self._sizes[name] = int(match[1])
+                if reply.history:
+                    self._signed[name] = str(reply.url)
                 return bytes(reply.read())
             # A server may answer a range with the whole file. That is tolerable only for a file's start.
             if reply.status_code != 200 or start:
@@ -58,20 +65,25 @@ class HubRepository:
             return bytes(next(reply.iter_bytes(stop), b""))
 
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        url = hf_hub_url(self.label, name, revision=self.commit, endpoint=constants.ENDPOINT)
+        if signed := self._signed.get(name):
+            with contextlib.suppress(NotFound):  # It expires.
+                return self._get(signed, headers, f"{self.label}'s {name}", body)
+        url = f"{constants.ENDPOINT}/{self.label}/resolve/{self.commit}/{quote(name)}"
         return self._get(url, headers, f"{self.label}'s {name}", body)
 
     def _get(self, url: str, headers: dict[str, str], what: str, body: Callable[[Any], T]) -> T:
+        if url.startswith(f"{constants.ENDPOINT}/"):  # No other host is shown the token.
+            headers = build_hf_headers() | headers
         for attempt in range(ATTEMPTS):
             time.sleep(0.25 * (2**attempt - 1))
             try:
                 with get_session().stream(
-                    "GET", url, headers=build_hf_headers() | headers, timeout=self._timeout, follow_redirects=True
+                    "GET", url, headers=headers, timeout=self._timeout, follow_redirects=True
                 ) as reply:
                     if reply.status_code in (401, 403, 404):
                         raise NotFound(
                             f"{what} is not on the Hub (HTTP {reply.status_code}). Check the name and revision; "
-                            "a private or gated model needs HF_TOKEN in each worker's environment."
+                            "a private or gated model needs HF_TOKEN in a worker's environment."
                         )
                     if reply.status_code < 300 or reply.status_code == 416:
                         return body(reply)
@@ -82,4 +94,4 @@ class HubRepository:
                 problem = type(error).__name__
                 if "Timeout" in problem or "Offline" in problem:
                     break
-        raise Unavailable(f"cannot fetch {what} from the Hub ({problem})")
+        raise NeedsUpload(f"cannot fetch {what} from the Hub ({problem})")

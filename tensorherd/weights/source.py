@@ -1,22 +1,30 @@
 """The one interface through which models are read."""
 
+import contextlib
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
+
+import numpy as np
 
 from tensorherd.wire.codecs import Bytes
 from tensorherd.wire.dtypes import tensor_bytes
 
-PART_BYTES = 4 * 2**20
-PARTS_AHEAD = 6
+PART_BYTES = 2**20
+"""That of a chunk, so that none is fetched twice."""
+PARTS_AHEAD = 16
+T = TypeVar("T")
+R = TypeVar("R")
 
 
 @dataclass(frozen=True)
 class TensorInfo:
     dtype: str
     shape: tuple[int, ...]
+    alias: str = ""
+    """The name of the tensor that it is tied to."""
 
     @property
     def size(self) -> int:
@@ -33,37 +41,49 @@ class Source(Protocol):
     def files(self) -> Sequence[str]:
         """The config and tokenizer files."""
 
-    @property
-    def fetched_bytes(self) -> int:
-        """All that has been taken from the origin so far."""
-
     def read(self, tensor: str, start: int, stop: int) -> Bytes:
         """A range of one tensor's row-major bytes."""
 
     def read_file(self, name: str) -> bytes: ...
 
 
-def read_tensors(
-    source: Source, names: Iterable[str], on_bytes: Callable[[int], None] = lambda _: None
-) -> Iterator[bytearray]:
-    """Yield whole tensors in order, fetching a bounded number of parts ahead."""
-    sizes = [(name, source.tensors[name].size) for name in names]
-    ranges = ((name, at, min(at + PART_BYTES, size)) for name, size in sizes for at in range(0, size, PART_BYTES))
-    pool = ThreadPoolExecutor(PARTS_AHEAD, "read")
-    ahead: deque[Future[Bytes]] = deque()
+def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
+    """Like `map`, with a bounded number of calls running ahead."""
+    pool, running = ThreadPoolExecutor(threads, "ahead"), deque[Future[R]]()
+    try:
+        for item in items:
+            running.append(pool.submit(function, item))
+            if len(running) >= 2 * threads:
+                yield running.popleft().result()
+        while running:
+            yield running.popleft().result()
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
 
-    def assemble(size: int) -> bytearray:
-        data = bytearray(size)
+
+def spans(source: Source, names: Iterable[str]) -> Iterator[tuple[str, int, int]]:
+    """The parts of each tensor, as arguments of `read`."""
+    for name in names:
+        size = source.tensors[name].size
+        yield from ((name, at, min(at + PART_BYTES, size)) for at in range(0, size, PART_BYTES))
+
+
+def read_parts(source: Source, names: Iterable[str]) -> Generator[Bytes, None, None]:
+    return ahead(lambda span: source.read(*span), spans(source, names), PARTS_AHEAD)
+
+
+def read_tensors(
+    source: Source, names: Sequence[str], on_bytes: Callable[[int], None] = lambda _: None
+) -> Iterator[memoryview]:
+    """Yield whole tensors in order."""
+
+    def assemble(size: int) -> memoryview:
+        data = memoryview(np.empty(size, np.uint8).data)
         for at in range(0, size, PART_BYTES):
-            while len(ahead) < PARTS_AHEAD and (wanted := next(ranges, None)):
-                ahead.append(pool.submit(source.read, *wanted))
-            part = ahead.popleft().result()
-            memoryview(data)[at : at + PART_BYTES] = part
+            data[at : at + PART_BYTES] = part = next(parts)
             on_bytes(len(part))
         return data
 
-    try:
-        for _, size in sizes:
-            yield assemble(size)
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    with contextlib.closing(read_parts(source, names)) as parts:
+        for name in names:
+            yield assemble(source.tensors[name].size)

@@ -40,10 +40,16 @@ def _dial_options(name: str, keepalive: float) -> Options:
     ]
 
 
-def worker_channel(address: str, node_id: str, credentials: Credentials, keepalive: float) -> grpc.aio.Channel:
-    """Mutual TLS to exactly that worker."""
+def dial_worker(
+    address: str, node_id: str, credentials: Credentials, keepalive: float
+) -> tuple[str, grpc.ChannelCredentials, Options]:
+    """The arguments of `secure_channel`, for mutual TLS to exactly that worker."""
     tls = grpc.ssl_channel_credentials(credentials.authority, credentials.key, credentials.certificate)
-    return grpc.aio.secure_channel(f"dns:///{address}", tls, _dial_options(holder_name("worker", node_id), keepalive))
+    return f"dns:///{address}", tls, _dial_options(holder_name("worker", node_id), keepalive)
+
+
+def worker_channel(address: str, node_id: str, credentials: Credentials, keepalive: float) -> grpc.aio.Channel:
+    return grpc.aio.secure_channel(*dial_worker(address, node_id, credentials, keepalive))
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,21 @@
 
 import functools
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib.metadata import entry_points
+from typing import Any
 
 import lz4.block
 import numpy as np
 import zstandard
+from numpy.typing import NDArray
 
 from tensorherd.errors import BadData, InvalidRequest, suggest
 
 Bytes = bytes | bytearray | memoryview
+Plane = NDArray[np.uint8]
+_SAMPLE_BYTES = 4096
 
 
 @dataclass(frozen=True)
@@ -52,28 +56,75 @@ def entropy_coder(level: int = 1) -> zstandard.ZstdCompressor:
     return zstandard.ZstdCompressor(compression_params=tuned) if level == 1 else zstandard.ZstdCompressor(level)
 
 
+def _pack_planes(planes: Iterable[Plane], level: int = 1) -> bytes:
+    """Each plane with its length. One that a sample shows to be noise is left as it is."""
+    coder, parts = entropy_coder(level), []
+    for plane in planes:
+        sample = plane[len(plane) // 2 :][:_SAMPLE_BYTES]
+        promising = len(plane) <= 2 * _SAMPLE_BYTES or len(coder.compress(sample.data)) < 0.95 * len(sample)
+        coded: Bytes = coder.compress(plane.data) if promising else plane.data
+        coded = coded if len(coded) < len(plane) else plane.data
+        parts += [len(coded).to_bytes(4, "little"), coded]
+    return b"".join(parts)
+
+
+def _take_plane(payload: memoryview, count: int) -> tuple[Plane, memoryview]:
+    """The first plane, and the rest of the payload."""
+    end = 4 + int.from_bytes(payload[:4], "little")
+    plane = payload[4:end] if end - 4 == count else _zstd_decompress(payload[4:end], 1, count)
+    return np.frombuffer(plane, np.uint8, count), payload[end:]
+
+
+def _split(numbers: NDArray[Any]) -> Iterator[Plane]:
+    """The bytes of each place, the highest first."""
+    for place in reversed(range(numbers.itemsize)):
+        yield (numbers >> 8 * place if place else numbers).astype(np.uint8)
+
+
+def _join(payload: memoryview, width: int, count: int) -> NDArray[Any]:
+    plane, payload = _take_plane(payload, count)
+    numbers = plane.astype(f"<u{width}")
+    for _ in range(width - 1):
+        plane, payload = _take_plane(payload, count)
+        numbers <<= 8
+        numbers |= plane
+    return numbers
+
+
 def _planes_compress(data: Bytes, width: int, level: int) -> bytes:
-    """Rotate the sign out of the way, so that the exponent fills the top byte. Only that byte is worth compressing."""
+    """Rotate the sign out of the way, so that the exponent fills the top byte. Usually only that byte compresses."""
     numbers = np.frombuffer(data, f"<u{width}")
-    top = (numbers >> (8 * width - 9) if width > 1 else numbers).astype(np.uint8)
     rotated = numbers + numbers
     rotated |= numbers >> (8 * width - 1)
-    rest = [(rotated >> 8 * plane if plane else rotated).astype(np.uint8).data for plane in range(width - 1)]
-    return b"".join([*rest, entropy_coder(level).compress(top.data)])
+    return _pack_planes(_split(rotated), level)
 
 
 def _planes_decompress(payload: Bytes, width: int, size: int) -> Bytes:
-    count, view = size // width, memoryview(payload)
-    top = _zstd_decompress(view[size - count :], 1, count)
-    if width == 1:
-        return top
-    rotated = np.frombuffer(top, np.uint8).astype(f"<u{width}")
-    for plane in reversed(range(width - 1)):
-        rotated <<= 8
-        rotated |= np.frombuffer(view, np.uint8, count, plane * count)
+    rotated = _join(memoryview(payload), width, size // width)
     numbers = rotated >> 1
     rotated <<= 8 * width - 1
     numbers |= rotated
+    return memoryview(numbers.view(np.uint8).data)
+
+
+def difference(data: Bytes, base: Bytes, width: int) -> bytes:
+    """A bit for each number that differs, then by how much as an integer, with the sign in the lowest place."""
+    steps = np.frombuffer(data, f"<i{width}") - np.frombuffer(base, f"<i{width}")
+    moved = steps != 0
+    steps = steps[np.flatnonzero(moved)]
+    zigzag = ((steps << 1) ^ (steps >> (8 * width - 1))).view(f"<u{width}")
+    return _pack_planes([np.packbits(moved), *_split(zigzag)])
+
+
+def apply_difference(payload: Bytes, base: Bytes, width: int) -> Bytes:
+    try:
+        numbers = np.frombuffer(base, f"<u{width}").copy()
+        bits, rest = _take_plane(memoryview(payload), -(-len(numbers) // 8))
+        moved = np.flatnonzero(np.unpackbits(bits, count=len(numbers)).view(bool))
+        zigzag = _join(rest, width, len(moved))
+    except (ValueError, zstandard.ZstdError) as error:
+        raise BadData(f"a difference cannot be decoded: {error}") from None
+    numbers[moved] += (zigzag >> 1) ^ -(zigzag & 1)
     return memoryview(numbers.view(np.uint8).data)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from tensorherd.errors import InvalidRequest, TensorherdError, Unavailable, named
-from tensorherd.v1.node_pb2 import Error
+from tensorherd.v1.model_pb2 import Error
 
 KIND_KEY = "tensorherd-error"
 MAX_MESSAGE_CHARACTERS = 2000

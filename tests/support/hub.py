@@ -12,7 +12,10 @@ class Hub:
         self.revisions = {}
         """(repository, branch or commit) to (commit, folder)."""
         self.token = None
-        self.served = 0
+        self.storage = None
+        """Where files are redirected to."""
+        self.tokens_seen = []
+        self.served, self.counting = 0, threading.Lock()
         self.failures = 0
         """How many requests are to fail next."""
         self._server = ThreadingHTTPServer((host, 0), type("Handler", (_Handler,), {"hub": self}))
@@ -34,6 +37,7 @@ class _Handler(BaseHTTPRequestHandler):
         hub = self.hub
         listing = re.fullmatch(r"/api/models/(.+)/revision/(.+)", self.path)
         asked = listing or re.fullmatch(r"/(.+)/resolve/([^/]+)/(.+)", self.path)
+        hub.tokens_seen.append(self.headers["Authorization"])
         if hub.failures:
             hub.failures -= 1
             return self._reply(503)
@@ -45,12 +49,15 @@ class _Handler(BaseHTTPRequestHandler):
         if listing:
             names = [{"rfilename": path.name} for path in folder.iterdir()]
             return self._reply(200, json.dumps({"sha": commit, "siblings": names}).encode())
+        if hub.storage:
+            return self._reply(302, headers={"Location": hub.storage + self.path})
         start, last = map(int, re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"]).groups())
         with (folder / asked[3]).open("rb") as file:
             size = file.seek(0, 2)
             file.seek(start)
             data = file.read(last + 1 - start)
-        hub.served += len(data)
+        with hub.counting:
+            hub.served += len(data)
         return self._reply(206, data, {"Content-Range": f"bytes {start}-{start + len(data) - 1}/{size}"})
 
     def _reply(self, status, body=b"", headers=None):

@@ -44,6 +44,14 @@ class Loader:
     def __init__(self, model: HollowModel, source: Source) -> None:
         self._model, self._source = model, source
         self.recipes = {target: recipe for recipe in self._match() for target in recipe.targets}
+        # Of names that the model ties, and the checkpoint ties too, only one is read.
+        stored = {
+            name: id(model.expected[key]) for key, r in self.recipes.items() if not r.converter for name in r.stored
+        }
+        for target, recipe in list(self.recipes.items()):
+            alias = source.tensors[next(iter(recipe.stored))].alias
+            if recipe.converter is None and stored.get(alias) == id(model.expected[target]):
+                del self.recipes[target]
         twins = {id(model.expected[name]): name for name in self.recipes if name in model.expected}
         self.provider: dict[str, str] = {}
         """For each of the model's tensors, itself or the tied one that the checkpoint holds."""

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedConfig
 
 from tensorherd.errors import UnsupportedModel
 from tensorherd.v1.shard_pb2 import Segment, Step
-from tensorherd.weights.checkpoint import Checkpoint
+from tensorherd.weights.checkpoint import Checkpoint, Layout
 from tensorherd.weights.folder import Folder
 from tensorherd.worker.engine.backend import Backend
 from tensorherd.worker.engine.backend_cpu import CpuBackend
@@ -77,7 +77,7 @@ def prove(config: PreTrainedConfig, model: HollowModel) -> None:
         random_model(small).save_pretrained(folder)
         reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
         expected = reference(input_ids=sequences, use_cache=False).logits
-        source = Checkpoint(Folder(Path(folder), "the miniature"))
+        source = Checkpoint(Layout(Folder(Path(folder), "the miniature")))
         backends: list[Backend] = [CpuBackend(), TorchBackend(_CPU, torch.float32)]
         for backend in backends:
             stages = [

@@ -11,10 +11,10 @@ import torch
 from transformers import __version__ as transformers_version
 
 from tensorherd.specs import DeploymentSpec
+from tensorherd.store.manifest import ChunkedSource
 from tensorherd.v1.link_pb2 import Parcel
 from tensorherd.v1.node_pb2 import Progress, ShardAssignment, Traffic
 from tensorherd.v1.shard_pb2 import Step
-from tensorherd.weights.source import Source
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import decode, encode
 from tensorherd.worker.engine.batch import Limits
@@ -48,9 +48,9 @@ class Compute:
         self.progress, self.traffic = Progress(), Traffic()
         self.busy_seconds = 0.0
 
-    def load(self, open_source: Callable[[], Source]) -> Prompts | None:
+    def load(self, open_source: Callable[[], ChunkedSource]) -> Prompts | None:
         """Return what reads prompts, if this is the first stage."""
-        assignment, source = self._assignment, open_source()
+        assignment, started, source = self._assignment, time.perf_counter(), open_source()
 
         def count(size: int) -> None:
             self.progress.loaded_bytes += size
@@ -67,6 +67,7 @@ class Compute:
             prompts = Prompts(read_tokenizer(source), *settings)
         self.progress.total_bytes = self._stage.stored_bytes
         self._stage.load(count)
+        self.progress.seconds = time.perf_counter() - started
         self.cold_sizes = self._stage.step_sizes
         self.warm_up()
         return prompts

@@ -1,4 +1,4 @@
-"""The entry point of an agent's child, which does one task: it measures, profiles a model, or runs a shard."""
+"""An agent's child, which does one task: it measures, describes or profiles a model, or runs a shard."""
 
 import asyncio
 import logging
@@ -14,13 +14,16 @@ from tensorherd.errors import TensorherdError
 from tensorherd.settings import WorkerSettings
 from tensorherd.tasks import run_together
 from tensorherd.v1.shard_pb2 import DeviceList, Task, TaskReport
+from tensorherd.weights import pickles
+from tensorherd.weights.checkpoint import Layout
 from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.profile import profile
 from tensorherd.worker.engine.speed import measure
-from tensorherd.worker.origins import open_model
 from tensorherd.worker.pipe import Pipe
 from tensorherd.worker.shard.compute import ComputeThread
 from tensorherd.worker.shard.shard import Shard
+from tensorherd.worker.shard.weights import open_model
+from tensorherd.worker.store.origins import describe, open_origin
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +55,7 @@ async def _do(task: Task, pipe: Pipe, settings: WorkerSettings) -> None:
     """Ends when the agent does, however it died."""
     assert settings.threads
     thread = ComputeThread(settings.threads)
-    shard = Shard(task.shard, settings, thread) if task.HasField("shard") else None
+    shard = Shard(task.shard, task.agent, settings, thread) if task.HasField("shard") else None
 
     async def follow() -> None:
         while (update := await pipe.receive(Task)) and shard:
@@ -68,4 +71,7 @@ async def _do(task: Task, pipe: Pipe, settings: WorkerSettings) -> None:
 def _answer(task: Task, settings: WorkerSettings) -> TaskReport:
     if task.HasField("measure"):
         return TaskReport(measured=DeviceList(devices=measure([device.name for device in task.measure.devices])))
-    return TaskReport(profile=profile(task.profile, open_model(task.profile, settings)))
+    if task.HasField("describe"):
+        layout = Layout(open_origin(task.describe, settings))
+        return TaskReport(described=describe(task.describe, layout, pickles.header))
+    return TaskReport(profile=profile(task.profile, open_model(task.profile, task.agent, settings, cache=True)))

@@ -1,6 +1,7 @@
 """Wires one shard together: its port, its links, its compute thread, and its reports to the agent."""
 
 import asyncio
+import functools
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -11,7 +12,7 @@ from tensorherd.states import ShardState
 from tensorherd.tasks import run_together, wait_for_event
 from tensorherd.v1.link_pb2 import Frame, Parcel, Receipt
 from tensorherd.v1.link_pb2_grpc import add_LinkServicer_to_server
-from tensorherd.v1.node_pb2 import ShardAssignment, ShardReport
+from tensorherd.v1.node_pb2 import Peer, ShardAssignment, ShardReport
 from tensorherd.v1.shard_pb2 import Answers, Order, Step
 from tensorherd.v1.shard_pb2_grpc import add_ReplicaServicer_to_server
 from tensorherd.wire.certificates import COORDINATOR, holder_name
@@ -21,19 +22,22 @@ from tensorherd.wire.server import REFLECTION, Call, Context, Server
 from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.scheduler import Scheduler
 from tensorherd.worker.identity import IdentityFile
-from tensorherd.worker.origins import open_model
 from tensorherd.worker.shard.compute import Compute, ComputeThread
 from tensorherd.worker.shard.front import Front
 from tensorherd.worker.shard.ring import Inlet, Outlet
+from tensorherd.worker.shard.weights import open_model
 
 LINK, REPLICA = "tensorherd.v1.Link", "tensorherd.v1.Replica"
 REPORT_SECONDS = 0.2
 
 
 class Shard:
-    def __init__(self, assignment: ShardAssignment, settings: WorkerSettings, thread: ComputeThread) -> None:
+    def __init__(
+        self, assignment: ShardAssignment, agent: Peer, settings: WorkerSettings, thread: ComputeThread
+    ) -> None:
         self._assignment, self._settings, self._thread = assignment, settings, thread
         spec, identity = DeploymentSpec.from_struct(assignment.spec), IdentityFile(settings.dir)
+        self._open = functools.partial(open_model, assignment.model, agent, settings, cache=spec.cache)
         self._compute = Compute(assignment, spec)
         self._changed = asyncio.Event()
         self._crash: asyncio.Future[None] = asyncio.Future()
@@ -58,7 +62,7 @@ class Shard:
         if self._front:
             add_ReplicaServicer_to_server(self, self._server.grpc)  # type: ignore[arg-type]
         port = self._server.listen(self._settings.listen.host, self._settings.port_range)
-        loading = self._thread.submit(self._compute.load, lambda: open_model(self._assignment.model, self._settings))
+        loading = self._thread.submit(self._compute.load, self._open)
         await self._server.start(LINK, *[REPLICA] * bool(self._front))
 
         async def work() -> None:

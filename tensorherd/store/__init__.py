@@ -1,0 +1,1 @@
+"""Chunks and manifests, and how any host keeps and fetches them. Nothing here imports torch."""

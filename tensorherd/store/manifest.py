@@ -1,0 +1,140 @@
+"""What a version holds, and which chunks make it up. Chunks are numbered through the tensors, then the files."""
+
+import bisect
+import functools
+import itertools
+import threading
+import zlib
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
+from google.protobuf.message import DecodeError
+from numpy.typing import NDArray
+
+from tensorherd.errors import BadData
+from tensorherd.store.chunks import CHUNK_BYTES, KEY_BYTES, Chunk, digest
+from tensorherd.store.homes import PARTITIONS
+from tensorherd.store.keys import PREFIX_BYTES, Prefixes, place_key
+from tensorherd.v1 import store_pb2
+from tensorherd.v1.store_pb2 import Entry
+from tensorherd.weights.checkpoint import SIDE_FILES
+from tensorherd.weights.source import TensorInfo
+from tensorherd.wire.codecs import Bytes
+
+FORMAT = 1
+MAX_PARTS = 512
+"""Chunks in a manifest itself: enough for 16 TB."""
+MAX_CHUNKS = MAX_PARTS * CHUNK_BYTES // KEY_BYTES
+
+
+def entry_of(name: str, info: TensorInfo) -> Entry:
+    return Entry(name=name, dtype=info.dtype, shape=info.shape, alias=info.alias)
+
+
+def info_of(entry: Entry) -> TensorInfo:
+    return TensorInfo(entry.dtype, tuple(entry.shape), entry.alias)
+
+
+def partition(name: str, index: int) -> int:
+    """Homes follow a chunk's place, not its content, so a home holds both sides of a difference between versions."""
+    return (zlib.crc32(name.encode()) + index) % PARTITIONS
+
+
+def identify(keys: Iterable[bytes]) -> bytes:
+    """Names a manifest by the keys of its own chunks."""
+    return digest(b"".join(keys))
+
+
+def to_chunks(message: store_pb2.Manifest) -> list[Chunk]:
+    message.format = FORMAT
+    data = message.SerializeToString(deterministic=True)
+    return [Chunk.of(data[at : at + CHUNK_BYTES], "uint8") for at in range(0, len(data), CHUNK_BYTES)]
+
+
+class Manifest:
+    def __init__(self, parts: Sequence[Bytes]) -> None:
+        try:
+            message = store_pb2.Manifest.FromString(b"".join(parts))
+        except DecodeError:
+            raise BadData("a manifest cannot be decoded") from None
+        if message.format != FORMAT:
+            raise BadData(f"a manifest has format {message.format}; upgrade tensorherd to read it")
+        self.id, self.is_origin, self._keys = identify(map(digest, parts)), bool(message.origin), message.keys
+        self.entries = [*message.tensors, *message.files]
+        self.tensors = {entry.name: info_of(entry) for entry in message.tensors}
+        self._tensor_places = {entry.name: at for at, entry in enumerate(message.tensors)}
+        self.files = {entry.name: len(message.tensors) + at for at, entry in enumerate(message.files)}
+        """The place of each among the entries."""
+        self.sizes = [0 if entry.alias else info_of(entry).size for entry in self.entries]
+        self._starts = [0, *itertools.accumulate(-(-size // CHUNK_BYTES) for size in self.sizes)]
+        self.count, self.size = self._starts[-1], sum(self.sizes)
+        tied = all(
+            self.tensors.get(info.alias) == TensorInfo(info.dtype, info.shape)
+            for info in self.tensors.values()
+            if info.alias
+        )
+        keyed = self.count <= MAX_CHUNKS and len(self._keys) == (0 if self.is_origin else self.count * KEY_BYTES)
+        if not (tied and keyed and len(self.tensors) == len(message.tensors) and self.files.keys() <= {*SIDE_FILES}):
+            raise BadData("a manifest does not describe its chunks")
+
+    def place(self, tensor: str) -> int:
+        """Of the entry that holds a tensor's chunks."""
+        return self._tensor_places[self.tensors[tensor].alias or tensor]
+
+    def numbers(self, place: int) -> range:
+        return range(self._starts[place], self._starts[place + 1])
+
+    def locate(self, number: int) -> tuple[Entry, range]:
+        """A chunk's entry, and the bytes of it that the chunk holds."""
+        place = bisect.bisect_right(self._starts, number) - 1
+        start = (number - self._starts[place]) * CHUNK_BYTES
+        return self.entries[place], range(start, min(start + CHUNK_BYTES, self.sizes[place]))
+
+    def key(self, number: int) -> bytes:
+        if self.is_origin:
+            return place_key(self.id, number)
+        return self._keys[number * KEY_BYTES : (number + 1) * KEY_BYTES]
+
+    def counterpart(self, entry: Entry, start: int) -> bytes | None:
+        """The key of the chunk that stands here where another version's does."""
+        info = self.tensors.get(entry.name)
+        if info is None or (info.dtype, info.shape) != (entry.dtype, tuple(entry.shape)):
+            return None
+        return self.key(self.numbers(self.place(entry.name))[start // CHUNK_BYTES])
+
+    @functools.cached_property
+    def partitions(self) -> NDArray[np.int16]:
+        """Of each chunk."""
+        runs = (partition(entry.name, 0) + np.arange(len(self.numbers(at))) for at, entry in enumerate(self.entries))
+        return np.asarray(np.concatenate([[0], *runs])[1:] % PARTITIONS, np.int16)
+
+    def prefixes(self, chosen: NDArray[np.bool_] | slice = slice(None)) -> Prefixes:
+        """Of the chosen chunks' keys. All those of an origin share one."""
+        if self.is_origin:
+            return Prefixes.of([self.id])
+        return Prefixes(np.frombuffer(self._keys, "<u8")[:: KEY_BYTES // PREFIX_BYTES][chosen])
+
+
+class ChunkedSource:
+    """A `Source` over a manifest. `fetch` gives a chunk's raw bytes, and whether they came from another host."""
+
+    def __init__(self, manifest: Manifest, fetch: Callable[[int], tuple[Bytes, bool]]) -> None:
+        self.manifest, self._fetch = manifest, fetch
+        self.tensors, self.files = manifest.tensors, list(manifest.files)
+        self._counting, self.fetched_bytes = threading.Lock(), 0
+
+    def read(self, tensor: str, start: int, stop: int) -> Bytes:
+        return self._read(self.manifest.place(tensor), start, stop)
+
+    def read_file(self, name: str) -> bytes:
+        place = self.manifest.files[name]
+        return bytes(self._read(place, 0, self.manifest.sizes[place]))
+
+    def _read(self, place: int, start: int, stop: int) -> Bytes:
+        parts = []
+        for index in range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES) if stop > start else 0):
+            data, fetched = self._fetch(self.manifest.numbers(place)[index])
+            with self._counting:
+                self.fetched_bytes += fetched * len(data)
+            parts.append(memoryview(data)[max(start - index * CHUNK_BYTES, 0) : stop - index * CHUNK_BYTES])
+        return parts[0] if len(parts) == 1 else b"".join(parts)
