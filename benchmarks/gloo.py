@@ -1,4 +1,4 @@
-"""One rank of a Gloo broadcast of a checkpoint's tensors. Rank 0 prints the seconds of the better way."""
+"""One rank of a Gloo broadcast of a checkpoint's tensors. It prints the seconds of each way to do that."""
 
 import sys
 import time
@@ -13,14 +13,14 @@ def main(file: str, rank: int, size: int, address: str) -> None:
     distributed.init_process_group("gloo", init_method=f"tcp://{address}", rank=rank, world_size=size)
     tensors = [each.clone().view(-1).view(torch.uint8) for each in load_file(file).values()]
     times = []
-    for way in (tensors, [torch.cat(tensors)]):
+    for way, overlapped in ((tensors, False), ([torch.cat(tensors)], False), (tensors, True)):
         distributed.barrier()
         start = time.perf_counter()
-        for work in [distributed.broadcast(each, 0, async_op=True) for each in way]:
+        for work in filter(None, [distributed.broadcast(each, 0, async_op=overlapped) for each in way]):
             work.wait()
         distributed.barrier()
         times.append(time.perf_counter() - start)
-    print(min(times))
+    print(*times)
     distributed.destroy_process_group()
 
 

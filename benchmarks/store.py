@@ -52,12 +52,15 @@ def codecs() -> None:
                 packing + middle - start,
                 unpacking + time.perf_counter() - middle,
             )
-        speeds = [f"{size_of(weights) / each / 1e6:.0f}" for each in (packing, unpacking)]
-        rows.append(f"| {name} | {size / size_of(weights):.3f} | {speeds[0]} | {speeds[1] if used == name else '-'} |")
+        ratio, speeds = (
+            size / size_of(weights),
+            [f"{size_of(weights) / each / 1e6:.0f}" for each in (packing, unpacking)],
+        )
+        rows.append(f"| {name} | {ratio:.3f} | {speeds[0]} | {speeds[1] if ratio < 0.99 else '-'} |")
     table(f"{SMOL_360} in bf16, on one core", "| Codec | Size | Compress, MB/s | Decompress, MB/s |", *rows)
 
 
-def gloo_seconds(network: Network, file: str, ranks: int) -> float:
+def gloo_seconds(network: Network, file: str, ranks: int) -> list[float]:
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "eth0"}
     address = f"{network.address(1)}:29500"
     commands = (
@@ -67,7 +70,8 @@ def gloo_seconds(network: Network, file: str, ranks: int) -> float:
     processes = [
         subprocess.Popen(each, env=environment, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) for each in commands
     ]
-    return float([process.communicate()[0] for process in processes][0])
+    printed = [process.communicate()[0] for process in processes]
+    return list(map(float, printed[0].split()))
 
 
 def optimiser_step(weights: dict[str, torch.Tensor], share: float) -> tuple[dict[str, torch.Tensor], float]:
@@ -92,17 +96,17 @@ def shaped() -> None:
     file = f"{hub_folder(SMOL)}/model.safetensors"
     weights, receivers = load_file(file), [f"r{at}" for at in range(7)]
     with Network(8) as network:
-        workers = [{"name": "holder", "role": "store", "launcher": network.launcher(1)}]
-        workers += [
-            {"name": name, "role": "serve", "launcher": network.launcher(at + 2)} for at, name in enumerate(receivers)
-        ]
-        options = {"coordinator": {"listen": f"{network.address(0)}:0"}, "listen": "0.0.0.0", "timeout": 600}
-        with LocalCluster(workers, **options) as cluster, Client(cluster.token) as client:
+        holder, coordinator = {"launcher": network.launcher(1)}, {"listen": f"{network.address(0)}:0"}
+        with (
+            LocalCluster([holder], coordinator=coordinator, listen="0.0.0.0", role="store") as cluster,
+            Client(cluster.token) as client,
+        ):
             for count in (1, 3, 7):  # Each run gets bytes that no receiver has seen.
-                client.weights.publish(
-                    f"to-{count}", {name: each.flatten().roll(count) for name, each in weights.items()}
-                )
+                shifted = {name: each.flatten().roll(count) for name, each in weights.items()}
+                client.weights.publish(f"to-{count}", shifted)
             client.weights.publish("tuned", weights)
+            for host, name in enumerate(receivers, 2):
+                cluster.add_worker(name=name, role="serve", launcher=network.launcher(host))
             client.weights.prefetch("herd:tuned", receivers[:3])
             for host in range(1, 9):
                 network.shape(host, MEGABITS)
@@ -118,7 +122,10 @@ def shaped() -> None:
         f"{SMOL} ({size_of(weights) / 1e6:.0f} MB) from one host, at {MEGABITS} Mbit/s",
         "| To | Seconds | Beside |",
         f"| 1 host | {seconds[1]:.1f} | {size_of(weights) * 8e-6 / MEGABITS / seconds[1]:.2f}x the wire |",
-        f"| 3 hosts | {seconds[3]:.1f} | {gloo / seconds[3]:.2f}x a Gloo broadcast ({gloo:.1f} s) |",
+        *(
+            f"| 3 hosts | {seconds[3]:.1f} | {each / seconds[3]:.2f}x Gloo, {way} ({each:.1f} s) |"
+            for way, each in zip(("tensor by tensor", "as one buffer", "all tensors at once"), gloo, strict=True)
+        ),
         f"| 7 hosts | {seconds[7]:.1f} | {seconds[7] / seconds[1]:.2f} times as long as to 1 |",
     )
     table(

@@ -101,7 +101,7 @@ def load_slice(source: Source, name: str, index: Any) -> torch.Tensor:
         data = source.read(name, start, start + math.prod(shape) * dtype.itemsize)
         target.copy_(from_bytes(data, info.dtype, shape)[tuple(rest)])
 
-    with contextlib.closing(ahead(read, pieces, PARTS_AHEAD // 4)) as reads:
+    with contextlib.closing(ahead(read, pieces, PARTS_AHEAD // 2)) as reads:
         for _ in reads:
             pass
     return out
@@ -109,7 +109,7 @@ def load_slice(source: Source, name: str, index: Any) -> torch.Tensor:
 
 _Piece = tuple[torch.Tensor, int, tuple[int, ...], list[Any]]
 """Where it goes, then the offset and the shape of a block of the stored tensor, and the index into that block."""
-BLOCK_BYTES = 4 * PART_BYTES
+BLOCK_BYTES = 2 * PART_BYTES
 
 
 def _pieces(out: torch.Tensor, start: int, shape: tuple[int, ...], width: int, parts: list[Any]) -> Iterator[_Piece]:

@@ -13,11 +13,13 @@ from tensorherd.store.peers import Peer, down_last
 from tensorherd.store.transfer import Attempt, Fetched, first_success, local_manifest
 from tensorherd.v1 import store_pb2
 from tensorherd.v1.catalog_pb2 import CommitRequest, Grant
-from tensorherd.v1.store_pb2 import Entry, PutRequest
+from tensorherd.v1.store_pb2 import Entry, PutReply, PutRequest
 from tensorherd.weights.source import Source, ahead, spans
 from tensorherd.wire.codecs import Bytes
 
-THREADS = 8
+THREADS = 6
+OFFERS = 16
+"""After so many chunks that no home had, only one in so many is offered before it is sent."""
 Progress = Callable[[int, int], object]
 """Takes the bytes that are done, and the bytes in all."""
 
@@ -25,6 +27,7 @@ Progress = Callable[[int, int], object]
 class Upload:
     def __init__(self, host: Host, grant: Grant, patience: float) -> None:
         self._host, self._lease, self._patience = host, grant.lease, patience
+        self._misses = 0
         self._previous = local_manifest(host, grant.version.model)
 
     def run(self, source: Source, files: dict[str, bytes], progress: Progress) -> CommitRequest:
@@ -32,7 +35,7 @@ class Upload:
         whole = [name for name, entry in entries.items() if not entry.alias]
         total = sum(source.tensors[name].size for name in whole) + sum(map(len, files.values()))
         if total // CHUNK_BYTES + len(whole) > MAX_CHUNKS:
-            raise InvalidRequest(f"a version holds at most {MAX_CHUNKS} chunks of 1 MiB")
+            raise InvalidRequest(f"a version holds at most {MAX_CHUNKS} chunks of {CHUNK_BYTES} bytes")
         message, keys, done = store_pb2.Manifest(tensors=entries.values()), bytearray(), 0
         for name, data in sorted(files.items()):
             message.files.add(name=name, dtype="uint8", shape=[len(data)])
@@ -63,7 +66,10 @@ class Upload:
         chunk = host.read(key) or Chunk.of(raw, entry.dtype, key)
 
         def put(peer: Peer) -> Fetched:
-            offered = peer.call("Put", PutRequest(lease=self._lease, key=key, base=base_key))
+            offered = PutReply()
+            if base_key or self._misses < OFFERS or self._misses % OFFERS == 0:
+                offered = peer.call("Put", PutRequest(lease=self._lease, key=key, base=base_key))
+            self._misses = 0 if offered.held else self._misses + 1
             if not offered.held:
                 base = host.read(base_key, touch=False) if offered.holds_base else None
                 sent = chunk.against(base, raw) if base else chunk

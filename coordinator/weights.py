@@ -32,7 +32,7 @@ from tensorherd.v1.catalog_pb2 import (
 )
 from tensorherd.v1.model_pb2 import PinnedModel
 from tensorherd.v1.state_pb2 import SetRecord
-from tensorherd.v1.store_pb2 import Directory, Listing, Version
+from tensorherd.v1.store_pb2 import Directory, FillRequest, Listing, Version
 from tensorherd.weights.names import HERD, describe
 from tensorherd.wire.certificates import holder_name, proven_key
 from tensorherd.wire.server import Call, Context
@@ -140,11 +140,13 @@ class CatalogService:
         if absent := [node for node in nodes if not self._state.is_live(node.record.id, now)]:
             raise Unavailable(f"the worker {absent[0].record.name} is not connected")
 
-        async def fill(node: Node) -> None:
-            await self._workers.fill(version.model, node, progress.nodes[node.record.name].CopyFrom)
+        async def fill(upstream: Node | None, node: Node) -> None:
+            asked = FillRequest(model=version.model, upstream=upstream.record.id if upstream else "")
+            await self._workers.fill(asked, node, progress.nodes[node.record.name].CopyFrom)
 
+        nodes.sort(key=lambda node: node.heartbeat.zone)  # The chain enters each zone once.
         async with self._models.reading(self._full_name(request.model)) as version:
-            tasks = [asyncio.create_task(fill(node)) for node in nodes]
+            tasks = [asyncio.create_task(fill(*pair)) for pair in zip([None, *nodes], nodes, strict=False)]
             try:
                 while not all(task.done() for task in tasks):
                     await asyncio.wait(tasks, timeout=POLL_SECONDS)

@@ -16,7 +16,7 @@ from tensorherd.units import Address
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
 from tensorherd.v1.node_pb2 import LocateRequest
 from tensorherd.v1.node_pb2_grpc import AgentStub
-from tensorherd.v1.store_pb2 import FillProgress, StoreStats, Version
+from tensorherd.v1.store_pb2 import FillProgress, FillRequest, StoreStats, Version
 from tensorherd.v1.store_pb2_grpc import StoreStub
 from tensorherd.weights.names import SHARE
 from tensorherd.wire.certificates import COORDINATOR, Authority, Credentials
@@ -71,10 +71,10 @@ class Workers:
         async with self._channel(node) as channel:
             return await AgentStub(channel).Describe(model, timeout=self._settings.profile_timeout)
 
-    async def fill(self, model: PinnedModel, node: Node, show: Callable[[FillProgress], None]) -> None:
+    async def fill(self, request: FillRequest, node: Node, show: Callable[[FillProgress], None]) -> None:
         try:
             async with self._channel(node) as channel:
-                async for progress in StoreStub(channel).Fill(model):
+                async for progress in StoreStub(channel).Fill(request):
                     show(progress)
         except TensorherdError as error:
             raise type(error)(f"{node.record.name}: {error}") from None

@@ -57,7 +57,7 @@ def test_auto_compresses_only_when_that_is_faster():
         return encode(tensor, Compression("auto", clock=itertools.count(step=1e-4).__next__), rate).codec
 
     assert [chosen(torch.randn(2**15), rate) for rate in (SLOW, FAST)] == ["planes", "none"]
-    assert chosen(torch.randn(64).repeat(2**9), SLOW) == "lz4"
+    assert chosen(torch.randn(1021).repeat(32), SLOW) == "lz4"
     assert chosen(torch.randint(256, (2**17,), dtype=torch.uint8), SLOW) == "none"
 
 

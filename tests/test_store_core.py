@@ -57,7 +57,7 @@ def test_a_damaged_chunk_is_never_read_as_other_bytes(data, as_difference):
 
 def test_real_weights_take_two_thirds_of_their_size_and_so_do_those_widened_to_float32():
     raw = to_bytes(weights := load_file(f"{hub_folder(SMOL)}/model.safetensors")["model.layers.9.mlp.up_proj.weight"])
-    assert len(Chunk.of(raw[:CHUNK_BYTES], "bfloat16").packed) <= 0.67 * CHUNK_BYTES
+    assert len(Chunk.of(raw, "bfloat16").packed) <= 0.67 * len(raw)
     assert len(Chunk.of(to_bytes(weights.float())[:CHUNK_BYTES], "float32").packed) <= 0.35 * CHUNK_BYTES
 
 

@@ -8,6 +8,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
@@ -48,7 +49,7 @@ def test_a_holder_is_lost_in_mid_transfer_and_its_copies_are_rebuilt(fault):
         )
         assert client.weights.stats().client["failed_transfers"] > 0
         first.process.kill()
-        wait_for(lambda: len(chunk_files(second, "copies")) == len(chunk_files(third, "copies")) > 96)
+        wait_for(lambda: len(chunk_files(second, "copies")) == len(chunk_files(third, "copies")) > 48)
         wait_for(lambda: copies_held(client, "w") == 2)
         second.process.kill()
         assert bits(client.weights.load("herd:w")) == bits(weights)
@@ -79,9 +80,9 @@ def test_a_killed_publisher_shows_nothing_and_its_next_try_resumes(tmp_path):
 
 
 def test_an_interrupted_prefetch_resumes():
-    with storing([{}, {"role": "serve", "disk": "1GiB"}]) as (cluster, client):
-        client.weights.publish("w", weights := random_weights(160))
-        receiver = cluster.workers["worker-2"]
+    with storing(1) as (cluster, client):
+        client.weights.publish("w", weights := random_weights(256))
+        receiver = cluster.add_worker(repair_delay="1h")
         with ThreadPoolExecutor() as pool, pytest.raises(Unavailable, match="worker-2"):
             fetching = pool.submit(client.weights.prefetch, "herd:w", ["worker-2"])
             wait_for(lambda: len(chunk_files(receiver)) > 20)
@@ -93,7 +94,6 @@ def test_an_interrupted_prefetch_resumes():
         client.weights.prefetch("herd:w", ["worker-2"])
         counts = client.weights.stats().nodes["worker-2"]
         assert counts["hits"] >= 20 and counts["cache_bytes"] + counts["peer_bytes"] == size_of(weights)
-        assert not chunk_files(receiver, "copies")
 
 
 def flip_a_bit(path):
@@ -103,7 +103,7 @@ def flip_a_bit(path):
 
 
 def swap_in_a_sound_chunk(path):
-    path.write_bytes(Chunk.of(os.urandom(2**20), "bfloat16").packed)
+    path.write_bytes(Chunk.of(os.urandom(2**21), "bfloat16").packed)
 
 
 @pytest.mark.parametrize("damage", [flip_a_bit, swap_in_a_sound_chunk, os.unlink])
@@ -170,8 +170,8 @@ def test_a_version_outlives_a_restart_of_everything_and_a_newcomer_takes_its_sha
     with storing(3, dir=tmp_path) as (cluster, client):
         assert bits(client.weights.load("herd:w@1")) == bits(weights)
         wait_for(lambda: chunk_files(cluster.workers["worker-3"], "copies")[2:])
-        # 27 chunks twice, and the manifest on each.
-        wait_for(lambda: sum(len(chunk_files(each, "copies")) for each in cluster.workers.values()) == 2 * 27 + 3)
+        # 15 chunks twice, and the manifest on each.
+        wait_for(lambda: sum(len(chunk_files(each, "copies")) for each in cluster.workers.values()) == 2 * 15 + 3)
 
 
 def test_the_cache_keeps_to_its_budget_and_ages(tmp_path):
@@ -217,3 +217,15 @@ def test_a_cached_model_deploys_offline_and_the_caller_supplies_one_that_is_not(
             out = client.deploy(f"org/{name}").generate([5, 6], max_tokens=5, ignore_eos=True)
             assert out.token_ids == greedy(tmp_path / name, [5, 6], 5)[0]
         assert client.status().deployment("new").model == "herd:deploy-new@1"
+
+
+def test_workers_that_fetch_together_spare_the_holder():
+    with storing(1, audit_interval="1h") as (cluster, client):
+        client.weights.publish("w", weights := random_weights(48))
+        for _ in range(3):
+            cluster.add_worker(repair_delay="1h")
+        holder = psutil.Process(cluster.workers["worker-1"].process.pid)
+        before = holder.io_counters().read_chars
+        client.weights.prefetch("herd:w", ["worker-2", "worker-3", "worker-4"])
+        assert holder.io_counters().read_chars - before < 1.5 * 0.67 * size_of(weights)
+        assert list(counted(client, "peer_bytes").values()) == [0, *[size_of(weights)] * 3]

@@ -73,11 +73,11 @@ def test_names_and_slices_fetch_only_their_chunks(client, uncached):
     described = uncached.weights.info("herd:parts@1")
     assert (described.tensors["w1"].shape, described.size) == (weights["w1"].shape, size_of(weights))
     assert uncached.weights.stats().client["peer_bytes"] == 0
-    loaded = uncached.weights.load("herd:parts", slices={"w1": (slice(500, 600), slice(3, None, 2))})
-    assert bits(loaded) == bits({"w1": weights["w1"][500:600, 3::2]})
-    assert uncached.weights.stats().client["peer_bytes"] == 2 * 2**20
+    loaded = uncached.weights.load("herd:parts", slices={"w1": (slice(1000, 1100), slice(3, None, 2))})
+    assert bits(loaded) == bits({"w1": weights["w1"][1000:1100, 3::2]})
+    assert uncached.weights.stats().client["peer_bytes"] == 4 * 2**20
     assert bits(uncached.weights.load("herd:parts", names=["w2"])) == bits({"w2": weights["w2"]})
-    assert uncached.weights.stats().client["peer_bytes"] == 2 * 2**20 + weights["w2"].nbytes
+    assert uncached.weights.stats().client["peer_bytes"] == 4 * 2**20 + weights["w2"].nbytes
 
 
 def test_a_step_costs_the_publisher_and_every_receiver_a_difference(cluster, client, tmp_path, monkeypatch):

@@ -2,19 +2,26 @@
 
 import struct
 
+import numpy as np
 from blake3 import blake3
+from xxhash import xxh3_64
 
 from tensorherd.errors import BadData
+from tensorherd.weights.source import PART_BYTES
 from tensorherd.wire.codecs import Bytes, apply_difference, compress, decompress, difference
 from tensorherd.wire.dtypes import DTYPES
 
-CHUNK_BYTES = 2**20
+CHUNK_BYTES = PART_BYTES
 KEY_BYTES = 32
 _MAGIC, _CHECKSUM_BYTES = b"thc1", 8
 _CHECKED_FROM = len(_MAGIC) + _CHECKSUM_BYTES
 _FIELDS = struct.Struct(f"<{KEY_BYTES}sBBI")
 """The hash of the raw bytes, the coding, the width of a number, and the raw size."""
 _CODINGS = ("none", "planes", "zstd", "difference")
+
+# glibc keeps freed blocks up to the largest that it has seen freed. Without this, it would hand each chunk's buffers
+# back to the system, and faulting them in again would cost more than decoding the chunk.
+np.empty(8 * CHUNK_BYTES, np.uint8)
 
 
 def digest(raw: Bytes) -> bytes:
@@ -42,11 +49,13 @@ class Chunk:
     @classmethod
     def _make(cls, raw_digest: bytes, coding: str, width: int, size: int, payload: bytes) -> "Chunk":
         fields = _FIELDS.pack(raw_digest, _CODINGS.index(coding), width, size)
-        return cls(b"".join((_MAGIC, blake3(fields).update(payload).digest(_CHECKSUM_BYTES), fields, payload)))
+        checksum = xxh3_64(fields)
+        checksum.update(payload)
+        return cls(b"".join((_MAGIC, checksum.digest(), fields, payload)))
 
     @property
     def is_intact(self) -> bool:
-        checksum = blake3(memoryview(self.packed)[_CHECKED_FROM:]).digest(_CHECKSUM_BYTES)
+        checksum = xxh3_64(memoryview(self.packed)[_CHECKED_FROM:]).digest()
         return checksum == self.packed[len(_MAGIC) : _CHECKED_FROM]
 
     @property

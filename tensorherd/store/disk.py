@@ -8,6 +8,7 @@ import errno
 import heapq
 import os
 import shutil
+import sys
 import threading
 import time
 from collections import Counter
@@ -90,8 +91,8 @@ class Disk:
             self._unlink(self._paths(key)[1])
             self._uses.pop(key, None)
 
-    def write(self, key: bytes, chunk: Chunk) -> None:
-        """Add a chunk to the cache, whole or not at all. Raises `DoesNotFit`."""
+    def write(self, key: bytes, chunk: Chunk, *, promising: bool = False) -> None:
+        """Add a chunk to the cache, whole or not at all, or raise `DoesNotFit`. If `promising`, start to sync it."""
         size, temporary = len(chunk.packed), Path(f"{self._incoming}/{os.getpid()}-{threading.get_ident()}")
         with self._lock:
             if key in self:
@@ -102,6 +103,9 @@ class Disk:
             self.used, self._changes = self.used + size, self._changes + 1
         try:
             self._write_file(temporary, chunk.packed)
+            if promising and sys.platform == "linux":
+                with temporary.open("rb", buffering=0) as file:  # Linux writes dirty pages out, and keeps them.
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
             with self._lock:
                 if key not in self:
                     os.utime(temporary, ns=(now := time.time_ns(), now))  # The file system's own clock is coarse.

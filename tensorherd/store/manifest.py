@@ -22,8 +22,8 @@ from tensorherd.weights.source import TensorInfo
 from tensorherd.wire.codecs import Bytes
 
 FORMAT = 1
-MAX_PARTS = 512
-"""Chunks in a manifest itself: enough for 16 TB."""
+MAX_PARTS = 128
+"""Chunks in a manifest itself: enough for 16 TiB."""
 MAX_CHUNKS = MAX_PARTS * CHUNK_BYTES // KEY_BYTES
 
 

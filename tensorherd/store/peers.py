@@ -62,7 +62,7 @@ class Peer:
             reply = self._call(method, request)
             if method != "Survey":
                 self._serving, seconds = reply.serving, time.monotonic() - start - getattr(reply, "waited_seconds", 0)
-                if method == "Put" or reply.chunk:
+                if method == "Put" or reply.HasField("chunk"):
                     self.seconds += (seconds / sharing - self.seconds) / 4
                     time.sleep(paced * max(seconds, 0))
         return reply

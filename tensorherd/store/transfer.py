@@ -1,8 +1,8 @@
 """Fetches the chunks of one model, each from the best source that has it, and from the next when that fails.
 
-A holder that is busy sends a caller on to the last worker that took the same chunk. So workers that fetch together
-form a chain, in which each link carries each chunk once. The same redirection, at a chunk's first home, sees to it that
-only one worker takes that chunk from an origin.
+Workers that are told to fetch together form a chain, in which each link carries each chunk once. Others find one
+another chunk by chunk: a holder that is busy sends a caller on to the last worker that took the same chunk. That
+redirection, at a chunk's first home, also sees to it that only one worker takes the chunk from an origin.
 """
 
 import contextlib
@@ -28,13 +28,14 @@ from tensorherd.wire.codecs import Bytes
 
 log = logging.getLogger(__name__)
 
-WINDOW = 5
-"""Chunks on their way from peers. More would not fill a link any better, and would slow each hop of a chain."""
+WINDOW = 6
+"""Chunks on their way from peers. Fewer leave gaps in a chain, where requests queue behind outgoing chunks."""
 SURVEYED = 32
 SURVEY_SECONDS = 1
 SLOW = 4
 """A relay that is this many times slower than the holder is passed over."""
 BASES = 4
+UPSTREAM_MISSES = 8
 OpenOrigin = Callable[[bool], Origin]
 """Raises if this host cannot read the origin. Unless it is told to be patient, also if it cannot tell at once."""
 
@@ -123,6 +124,7 @@ class Transfer:
         self._holds: dict[str, bytes] = {}
         self._cut_off: set[str] = set()
         """Peers that cannot read the origin."""
+        self.upstream, self._upstream_misses = "", 0
 
     def fetch(self, number: int, *, bypass: bool = False, relayed: bool = False, keep: bool = False) -> Fetched:
         """`relayed` is on behalf of a host that cannot read the origin. With `keep`, a full disk is an error."""
@@ -182,6 +184,11 @@ class Transfer:
         """Others wait for the first attempt alone, so that no two hosts can wait for each other."""
         host, place = self._host, int(self.manifest.partitions[number])
         others = {key: peer for key, peer in host.peers.by_id.items() if key != host.id}
+        upstream = others.get(self.upstream) if self._upstream_misses < UPSTREAM_MISSES else None
+        if upstream and not upstream.is_down:
+            yield functools.partial(self._follow, upstream, number)
+            self._upstream_misses += 1
+            let_go()
         holders = [peer for key, peer in others.items() if self._is_held(key, number) and not peer.is_down]
         for peer in host.peers.ranked(holders):
             yield functools.partial(self._get, peer, number, bypass)
@@ -221,7 +228,14 @@ class Transfer:
                     if packed := relay.call("Get", GetRequest(key=request.key, base=base_key, wait=True)).chunk:
                         return self._received(relay, number, packed, base_key, base)
                 reply = peer.call("Get", request)  # A caller that comes back is not sent on again.
-        return self._received(peer, number, reply.chunk, base_key, base) if reply.chunk else None
+        return self._received(peer, number, packed, base_key, base) if (packed := reply.chunk) else None
+
+    def _follow(self, upstream: Peer, number: int) -> Fetched | None:
+        base_key, base = self._base(number)
+        with self._window:
+            request = GetRequest(key=self.manifest.key(number), base=base_key, wait=True, follows=True)
+            packed = upstream.call("Get", request).chunk
+        return self._received(upstream, number, packed, base_key, base) if packed else None
 
     def _through(self, peer: Peer, number: int, bypass: bool) -> Fetched:
         try:

@@ -353,6 +353,7 @@ class GetRequest(_message.Message):
     AVOID_FIELD_NUMBER: _builtins.int
     CLAIM_FIELD_NUMBER: _builtins.int
     WAIT_FIELD_NUMBER: _builtins.int
+    FOLLOWS_FIELD_NUMBER: _builtins.int
     key: _builtins.bytes
     base: _builtins.bytes
     """A chunk that the caller holds. The reply may be a difference from it."""
@@ -362,6 +363,8 @@ class GetRequest(_message.Message):
     """If nobody has the chunk, the caller will take it from its origin, and later callers should be sent to the caller."""
     wait: _builtins.bool
     """The caller was sent here, so the chunk may be about to arrive."""
+    follows: _builtins.bool
+    """The caller is next in a chain, so this worker may be about to ask for the chunk itself."""
     @_builtins.property
     def avoid(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Members not to be sent to."""
@@ -375,10 +378,11 @@ class GetRequest(_message.Message):
         avoid: _abc.Iterable[_builtins.str] | None = ...,
         claim: _builtins.bool = ...,
         wait: _builtins.bool = ...,
+        follows: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "base", b"base", "claim", b"claim", "key", b"key", "relays", b"relays", "wait", b"wait"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["avoid", b"avoid", "base", b"base", "claim", b"claim", "follows", b"follows", "key", b"key", "relays", b"relays", "wait", b"wait"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -394,7 +398,7 @@ class GetReply(_message.Message):
     SERVING_FIELD_NUMBER: _builtins.int
     FETCHED_FIELD_NUMBER: _builtins.int
     chunk: _builtins.bytes
-    """In the format of a chunk's file. Empty if the worker does not have it."""
+    """In the format of a chunk's file. Absent if the worker does not have it."""
     redirect: _builtins.str
     """The id of a member to ask instead."""
     waited_seconds: _builtins.float
@@ -405,17 +409,19 @@ class GetReply(_message.Message):
     def __init__(
         self,
         *,
-        chunk: _builtins.bytes = ...,
+        chunk: _builtins.bytes | None = ...,
         redirect: _builtins.str = ...,
         waited_seconds: _builtins.float = ...,
         serving: _builtins.bool = ...,
         fetched: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "chunk", b"chunk"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk", b"chunk", "fetched", b"fetched", "redirect", b"redirect", "serving", b"serving", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_chunk", b"_chunk", "chunk", b"chunk", "fetched", b"fetched", "redirect", b"redirect", "serving", b"serving", "waited_seconds", b"waited_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__chunk: _TypeAlias = _typing.Literal["chunk"]  # noqa: Y015
+    _WhichOneofArgType__chunk: _TypeAlias = _typing.Literal["_chunk", b"_chunk"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__chunk) -> _WhichOneofReturnType__chunk | None: ...
 
 Global___GetReply: _TypeAlias = GetReply  # noqa: Y015
 
@@ -500,6 +506,30 @@ class PutReply(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PutReply: _TypeAlias = PutReply  # noqa: Y015
+
+@_typing.final
+class FillRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODEL_FIELD_NUMBER: _builtins.int
+    UPSTREAM_FIELD_NUMBER: _builtins.int
+    upstream: _builtins.str
+    """The member before this one in a chain of those that fetch the model together."""
+    @_builtins.property
+    def model(self) -> _model_pb2.PinnedModel: ...
+    def __init__(
+        self,
+        *,
+        model: _model_pb2.PinnedModel | None = ...,
+        upstream: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "upstream", b"upstream"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___FillRequest: _TypeAlias = FillRequest  # noqa: Y015
 
 @_typing.final
 class FillProgress(_message.Message):

@@ -59,7 +59,7 @@ class StoreStub(object):
                 _registered_method=True)
         self.Fill = channel.unary_stream(
                 '/tensorherd.v1.Store/Fill',
-                request_serializer=tensorherd_dot_v1_dot_model__pb2.PinnedModel.SerializeToString,
+                request_serializer=tensorherd_dot_v1_dot_store__pb2.FillRequest.SerializeToString,
                 response_deserializer=tensorherd_dot_v1_dot_store__pb2.FillProgress.FromString,
                 _registered_method=True)
         self.Stats = channel.unary_unary(
@@ -140,7 +140,7 @@ def add_StoreServicer_to_server(servicer, server):
             ),
             'Fill': grpc.unary_stream_rpc_method_handler(
                     servicer.Fill,
-                    request_deserializer=tensorherd_dot_v1_dot_model__pb2.PinnedModel.FromString,
+                    request_deserializer=tensorherd_dot_v1_dot_store__pb2.FillRequest.FromString,
                     response_serializer=tensorherd_dot_v1_dot_store__pb2.FillProgress.SerializeToString,
             ),
             'Stats': grpc.unary_unary_rpc_method_handler(
@@ -283,7 +283,7 @@ class Store(object):
             request,
             target,
             '/tensorherd.v1.Store/Fill',
-            tensorherd_dot_v1_dot_model__pb2.PinnedModel.SerializeToString,
+            tensorherd_dot_v1_dot_store__pb2.FillRequest.SerializeToString,
             tensorherd_dot_v1_dot_store__pb2.FillProgress.FromString,
             options,
             channel_credentials,

@@ -43,7 +43,7 @@ class StoreStub:
     """One chunk of a model, which this worker fetches if it must."""
     Put: _grpc.UnaryUnaryMultiCallable[_store_pb2.PutRequest, _store_pb2.PutReply]
     """Takes one chunk of a version that is being written. Operators only."""
-    Fill: _grpc.UnaryStreamMultiCallable[_model_pb2.PinnedModel, _store_pb2.FillProgress]
+    Fill: _grpc.UnaryStreamMultiCallable[_store_pb2.FillRequest, _store_pb2.FillProgress]
     """Fetches a whole model. Coordinators only."""
     Stats: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _store_pb2.StoreStats]
     """Coordinators only."""
@@ -61,7 +61,7 @@ class StoreAsyncStub(StoreStub):
     """One chunk of a model, which this worker fetches if it must."""
     Put: _aio.UnaryUnaryMultiCallable[_store_pb2.PutRequest, _store_pb2.PutReply]  # type: ignore[assignment]
     """Takes one chunk of a version that is being written. Operators only."""
-    Fill: _aio.UnaryStreamMultiCallable[_model_pb2.PinnedModel, _store_pb2.FillProgress]  # type: ignore[assignment]
+    Fill: _aio.UnaryStreamMultiCallable[_store_pb2.FillRequest, _store_pb2.FillProgress]  # type: ignore[assignment]
     """Fetches a whole model. Coordinators only."""
     Stats: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _store_pb2.StoreStats]  # type: ignore[assignment]
     """Coordinators only."""
@@ -104,7 +104,7 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
     def Fill(
         self,
-        request: _model_pb2.PinnedModel,
+        request: _store_pb2.FillRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_store_pb2.FillProgress], _abc.AsyncIterator[_store_pb2.FillProgress]]:
         """Fetches a whole model. Coordinators only."""

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tensorherd.wire.codecs import Bytes
 from tensorherd.wire.dtypes import tensor_bytes
 
-PART_BYTES = 2**20
-"""That of a chunk, so that none is fetched twice."""
-PARTS_AHEAD = 16
+PART_BYTES = 2 * 2**20
+"""Also the size of a chunk, and so part of a stored format."""
+PARTS_AHEAD = 8
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -77,13 +78,18 @@ def read_tensors(
 ) -> Iterator[memoryview]:
     """Yield whole tensors in order."""
 
-    def assemble(size: int) -> memoryview:
-        data = memoryview(np.empty(size, np.uint8).data)
-        for at in range(0, size, PART_BYTES):
-            data[at : at + PART_BYTES] = part = next(parts)
-            on_bytes(len(part))
-        return data
-
-    with contextlib.closing(read_parts(source, names)) as parts:
+    def parts() -> Iterator[tuple[NDArray[np.uint8], str, int, int]]:
         for name in names:
-            yield assemble(source.tensors[name].size)
+            whole = np.empty(source.tensors[name].size, np.uint8)
+            yield from ((whole, *span) for span in list(spans(source, [name])) or [(name, 0, 0)])
+
+    def fill(part: tuple[NDArray[np.uint8], str, int, int]) -> tuple[NDArray[np.uint8], int, int]:
+        whole, name, start, stop = part
+        whole[start:stop] = np.frombuffer(source.read(name, start, stop), np.uint8)  # numpy lets the GIL go.
+        return whole, start, stop
+
+    with contextlib.closing(ahead(fill, parts(), PARTS_AHEAD)) as filled:
+        for whole, start, stop in filled:
+            on_bytes(stop - start)
+            if stop == len(whole):
+                yield memoryview(whole.data)

@@ -86,7 +86,7 @@ def _join(payload: memoryview, width: int, count: int) -> NDArray[Any]:
     numbers = plane.astype(f"<u{width}")
     for _ in range(width - 1):
         plane, payload = _take_plane(payload, count)
-        numbers <<= 8
+        numbers *= 256  # numpy multiplies twice as fast as it shifts left.
         numbers |= plane
     return numbers
 
@@ -102,7 +102,7 @@ def _planes_compress(data: Bytes, width: int, level: int) -> bytes:
 def _planes_decompress(payload: Bytes, width: int, size: int) -> Bytes:
     rotated = _join(memoryview(payload), width, size // width)
     numbers = rotated >> 1
-    rotated <<= 8 * width - 1
+    rotated *= 2 ** (8 * width - 1)
     numbers |= rotated
     return memoryview(numbers.view(np.uint8).data)
 

@@ -52,8 +52,7 @@ class Call:
     @classmethod
     def of(cls, context: Context, path: str = "//") -> "Call":
         service, _, method = path.lstrip("/").partition("/")
-        auth: Any = context.auth_context()
-        holder = b"".join(auth.get("x509_common_name", ())).decode()
+        holder = b"".join(context.peer_identities() or ()).decode()  # Each of our certificates has one name.
         return cls(service, method, dict(tuple(context.invocation_metadata() or ())), holder)
 
 

@@ -65,8 +65,8 @@ class Network:
         _run(f"ip netns exec {self._name(host)} nft flush ruleset")
 
     def shape(self, host, megabits):
-        """Limit the host's link in both directions."""
-        bucket = f"root tbf rate {megabits}mbit burst 64kb latency 50ms"
+        """Limit the host's link in both directions. The burst lets offloaded segments through whole, as a NIC does."""
+        bucket = f"root tbf rate {megabits}mbit burst 256kb latency 50ms"
         _run(f"tc qdisc replace dev {self._name(host)} {bucket}")
         _run(f"tc -n {self._name(host)} qdisc replace dev eth0 {bucket}")
 

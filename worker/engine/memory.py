@@ -1,6 +1,7 @@
 """Memory for weights and caches, straight from the system: zeroed, aligned, and not resident until it is touched."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 
@@ -17,6 +18,12 @@ def reserve(size: int) -> torch.Tensor:
         with contextlib.suppress(AttributeError, OSError):  # Only Linux has them, and only if built so.
             region.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(region, dtype=torch.uint8)
+
+
+def give_back() -> None:
+    """Return freed memory to the system. glibc keeps what lies between blocks that are still in use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Slabs:

@@ -18,10 +18,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tensorherd.worker.engine.kernels.program import Program
 from tensorherd.worker.engine.kernels.vectors import Instruction
+from tensorherd.worker.engine.memory import give_back
 from tensorherd.worker.engine.trees import leaves, mapped
 
 MAX_FOLDED_VALUES = 2**16
 """A larger constant is computed at each step, since every tape would keep its own copy."""
+MAX_STRANDED_BYTES = 2**25
+"""What a tape notes of each intermediate lands between them, so the heap would grow by all of them."""
 
 
 class Unrecordable(Exception):
@@ -71,6 +74,7 @@ class _Recorder(TorchDispatchMode):
     def __init__(self, inputs: Iterable[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[Operation] = []
+        self._allocated = 0
         # A weak reference lets an intermediate's memory go, yet keeps its identity from being reused.
         self._buffers = {_identity(each): Buffer(each.untyped_storage().nbytes(), each) for each in inputs}
 
@@ -114,6 +118,10 @@ class _Recorder(TorchDispatchMode):
         fresh = [each for each in _tensors(result) if _identity(each) not in known]
         if fresh and (varying or not operands or sum(each.numel() for each in fresh) > MAX_FOLDED_VALUES):
             self._buffers |= {_identity(each): Buffer(each.untyped_storage().nbytes()) for each in fresh}
+            self._allocated += sum(each.nbytes for each in fresh)
+            if self._allocated > MAX_STRANDED_BYTES:
+                self._allocated = 0
+                give_back()
             if func is torch.ops.aten.empty.memory_format:
                 result.zero_()  # Kernels do not run while recording, and what follows may index by their results.
             else:

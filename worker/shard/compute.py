@@ -18,6 +18,7 @@ from tensorherd.v1.shard_pb2 import Step
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import decode, encode
 from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.memory import give_back
 from tensorherd.worker.engine.metadata import read_config, read_generation_config, read_tokenizer
 from tensorherd.worker.engine.profile import profile
 from tensorherd.worker.engine.prompts import Prompts
@@ -78,6 +79,7 @@ class Compute:
         # A full collection over transformers' objects would stall a step for a tenth of a second.
         gc.collect()
         gc.freeze()
+        give_back()
 
     def process(self, parcel: Parcel, link_rate: float) -> Parcel:
         """Return the parcel for the next stage."""

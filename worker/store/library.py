@@ -95,11 +95,11 @@ class Library:
         held = (manifest.key(number) in self.disk for number in range(manifest.count)) if manifest else ()
         return np.packbits(np.fromiter(held, bool)).tobytes()
 
-    def fill(self, model: PinnedModel) -> Generator[FillProgress, None, None]:
+    def fill(self, model: PinnedModel, upstream: str) -> Generator[FillProgress, None, None]:
         """Fetch a whole model into the cache."""
         with self.host.tally.loading():
             transfer = self.new_transfer(model, self._settings.connect_timeout)
-            manifest, held = transfer.manifest, 0
+            manifest, transfer.upstream, held = transfer.manifest, upstream, 0
             sizes = ahead(lambda at: transfer.fetch(at, keep=True).chunk.size, range(manifest.count), PARTS_AHEAD)
             with self.disk.pinned(_all_of(model, manifest)), contextlib.closing(sizes):
                 for size in sizes:

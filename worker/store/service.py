@@ -20,6 +20,7 @@ from tensorherd.v1.model_pb2 import PinnedModel
 from tensorherd.v1.store_pb2 import (
     Directory,
     FillProgress,
+    FillRequest,
     GetReply,
     GetRequest,
     Holds,
@@ -36,6 +37,8 @@ from tensorherd.worker.store.relays import Relays
 T = TypeVar("T")
 RELAY_SECONDS = 20
 """How long a caller that was sent here waits for a chunk that is on its way."""
+START_SECONDS = 1.5
+"""How far this worker may be behind the next in a chain, as when they start."""
 PROGRESS_SECONDS = 0.2
 
 
@@ -63,13 +66,17 @@ class StoreService:
         _check_keys(request.key, request.base)
         if request.relays and (relay := self._relays.pass_on(request.key, caller, request.avoid, request.claim, start)):
             return GetReply(redirect=relay, serving=self._library.serving())
-        if request.wait and (arriving := self._host.arriving.get(request.key)):
+        while request.follows and time.monotonic() - start < START_SECONDS and request.key not in self._host.arriving:
+            if chunk := await _run(self._disk, self._host.read, request.key):
+                break
+            await asyncio.sleep(START_SECONDS / 100)
+        if request.wait and not chunk and (arriving := self._host.arriving.get(request.key)):
             done, _ = await asyncio.wait([asyncio.wrap_future(arriving)], timeout=RELAY_SECONDS)
             chunk = arriving.result() if done else None
         waited = time.monotonic() - start
         if chunk is None or request.base:
             chunk = await _run(self._disk, self._read, request.key, request.base, chunk)
-        return GetReply(chunk=chunk.packed if chunk else b"", waited_seconds=waited, serving=self._library.serving())
+        return GetReply(chunk=chunk.packed if chunk else None, waited_seconds=waited, serving=self._library.serving())
 
     async def Read(self, request: ReadRequest, context: Context) -> GetReply:
         relayed = await self._admit(context) != self._host.id
@@ -85,12 +92,12 @@ class StoreService:
         self._collector.stage(request.lease, request.key)
         return await _run(self._disk, self._take, request)
 
-    async def Fill(self, model: PinnedModel, _: Context) -> AsyncIterator[FillProgress]:
+    async def Fill(self, request: FillRequest, _: Context) -> AsyncIterator[FillProgress]:
         latest, stop = FillProgress(), threading.Event()
 
         def fill() -> None:
             nonlocal latest
-            with contextlib.closing(self._library.fill(model)) as steps:
+            with contextlib.closing(self._library.fill(request.model, request.upstream)) as steps:
                 for step in steps:
                     latest = step
                     if stop.is_set():
@@ -125,7 +132,7 @@ class StoreService:
             if chunk.digest != request.key or not chunk.is_intact:
                 raise BadData("a chunk does not match its key")
             raw = chunk.raw(host.read(request.base, touch=False) if chunk.is_difference else None)
-            disk.write(request.key, chunk.whole(raw))
+            disk.write(request.key, chunk.whole(raw), promising=True)
             if chunk.is_difference:
                 host.memory.put(request.key + request.base, chunk)
             host.tally.add(transfers=1, published_bytes=chunk.size, wire_bytes=len(packed))
