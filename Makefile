@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint protos reference bench bench-serving bench-store
+.PHONY: install demo test lint protos reference bench bench-serving bench-store bench-faults faults simulate soak
 .NOTPARALLEL:
 
 install: .venv/installed
@@ -36,10 +36,23 @@ reference: install
 	$(BIN)/python docs/write_reference.py
 
 # LLAMA_CPP is a llama.cpp source tree, built as docs/performance.md describes.
-bench: bench-serving bench-store
+bench: bench-serving bench-store bench-faults
 
 bench-serving: install
 	$(BIN)/python -m benchmarks.serving $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)")
 
 bench-store: install
 	$(BIN)/python -m benchmarks.store
+
+bench-faults: install
+	$(BIN)/python -m benchmarks.failover
+	$(BIN)/python -m benchmarks.scale
+
+faults: install
+	$(BIN)/pytest tests/test_faults.py --every-stage
+
+simulate: install
+	$(BIN)/python -m tests.support.simulation 10000
+
+soak: install
+	$(BIN)/python -m benchmarks.soak

@@ -17,15 +17,15 @@ import grpc
 
 from tensorherd.client import requests
 from tensorherd.client.blocking import Client
+from tensorherd.client.connection import Attempts, Line, Note, methods
 from tensorherd.client.requests import Messages, ModelName, Prompt, SamplingOptions
 from tensorherd.client.results import Output
 from tensorherd.client.weights import Weights
-from tensorherd.errors import Unavailable
+from tensorherd.errors import Disconnected, Unavailable
 from tensorherd.specs import ClientSettings
 from tensorherd.tasks import in_thread
 from tensorherd.tokens import Token
-from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
-from tensorherd.v1.inference_pb2_grpc import InferenceStub
+from tensorherd.v1.cluster_pb2 import Event, EventsRequest
 from tensorherd.wire.channels import CLIENT_KEEPALIVE
 from tensorherd.wire.status import calling
 
@@ -60,13 +60,22 @@ class AsyncClient:
     """It connects on its first call, and then belongs to that event loop until it is closed."""
 
     def __init__(
-        self, token: str | os.PathLike[str] | None = None, *, timeout: float | str = 10, disk: int | str | None = None
+        self,
+        token: str | os.PathLike[str] | None = None,
+        *,
+        timeout: float | str = 10,
+        resume_timeout: float | str = 60,
+        disk: int | str | None = None,
     ) -> None:
-        self._token, self._settings = Token.find(token), ClientSettings.parse({"timeout": timeout, "disk": disk})
+        self._settings = ClientSettings.parse({"timeout": timeout, "resume_timeout": resume_timeout, "disk": disk})
+        self._token = Token.find(token)
         self._client: Client | None = None
-        self._channel: grpc.aio.Channel | None = None
+        self._dialled: tuple[Line, grpc.aio.Channel] | None = None
         self._connecting = asyncio.Lock()
-        self.weights = AsyncWeights(self)
+
+    @property
+    def weights(self) -> "AsyncWeights":
+        return AsyncWeights(self)
 
     status = _awaited(Client.status)
     undeploy = _awaited(Client.undeploy)
@@ -75,6 +84,11 @@ class AsyncClient:
     tokens = _awaited(Client.tokens)
     revoke_token = _awaited(Client.revoke_token)
     remove_node = _awaited(Client.remove_node)
+    drain_node = _awaited(Client.drain_node)
+    resume_node = _awaited(Client.resume_node)
+    backup = _awaited(Client.backup)
+    allow_collection = _awaited(Client.allow_collection)
+    update = _awaited(Client.update)
     _deploy = _awaited(Client.deploy)
 
     async def deploy(self, model: ModelName, **spec: Any) -> "AsyncModel":
@@ -84,12 +98,15 @@ class AsyncClient:
         """Usable at once. Awaiting it checks that the deployment exists."""
         return AsyncModel(self, name)
 
+    def events(self, *, follow: bool = False) -> AsyncGenerator[Event, None]:
+        return self._resumed("Events", EventsRequest(follow=follow), requests.note_event)
+
     async def close(self) -> None:
-        client, channel, self._client, self._channel = self._client, self._channel, None, None
+        client, dialled, self._client, self._dialled = self._client, self._dialled, None, None
         if client:
             client.close()
-        if channel:
-            await channel.close()
+        if dialled:
+            await dialled[1].close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -103,21 +120,34 @@ class AsyncClient:
                 self._client = await in_thread(lambda: Client(self._token.encode(), **self._settings.model_dump()))
             return self._client
 
-    async def _generate(self, request: GenerateRequest) -> AsyncGenerator[Piece, None]:
+    async def _resumed(self, method: str, request: Any, note: Note) -> AsyncGenerator[Any, None]:
+        """The twin of `Connection.resumed`."""
         connection = (await self._blocking()).connection
-        self._channel = self._channel or grpc.aio.secure_channel(*connection.contact.dial(CLIENT_KEEPALIVE))
-        pieces = InferenceStub(self._channel).Generate(request, metadata=connection.contact.metadata)
-        try:
-            with calling(connection.peer):
-                async for piece in pieces:
-                    yield piece
-        except asyncio.CancelledError:
-            # This is also how gRPC ends the calls on a channel that is closed.
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            raise Unavailable("this client has been closed") from None
-        finally:
-            pieces.cancel()
+        attempts = Attempts(connection, self._settings.resume_timeout)
+        while True:
+            line = connection.line
+            if self._dialled is None or self._dialled[0] is not line:
+                self._dialled = (line, grpc.aio.secure_channel(*line.contact.dial(CLIENT_KEEPALIVE)))
+            replies = methods(self._dialled[1])[method](request, metadata=line.contact.metadata)
+            try:
+                with calling(line.peer):
+                    connection.learn(await replies.initial_metadata())
+                    async for reply in replies:
+                        attempts.succeed()
+                        more = note(request, reply)
+                        yield reply
+                        if not more:
+                            break
+                return
+            except Disconnected as error:
+                await in_thread(attempts.reconnect, line, error)
+            except asyncio.CancelledError:
+                # This is also how gRPC ends the calls on a channel that is closed.
+                if (task := asyncio.current_task()) and task.cancelling():
+                    raise
+                raise Unavailable("this client has been closed") from None
+            finally:
+                replies.cancel()
 
 
 @dataclass(frozen=True)
@@ -155,6 +185,9 @@ class AsyncModel:
             async for piece in pieces:
                 yield Output.of([piece])
 
+    async def update(self, **changes: Any) -> None:
+        await self.client.update(self.name, **changes)
+
     async def undeploy(self) -> None:
         await self.client.undeploy(self.name)
 
@@ -164,4 +197,6 @@ class AsyncModel:
         return self
 
     def _pieces(self, prompt: Prompt | Messages, options: SamplingOptions) -> AsyncGenerator[Any, None]:
-        return self.client._generate(requests.generate_request(self.name, prompt, options))
+        return self.client._resumed(
+            "Generate", requests.generate_request(self.name, prompt, options), requests.note_piece
+        )

@@ -4,17 +4,20 @@ import functools
 import os
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from google.protobuf.empty_pb2 import Empty
 
-from tensorherd.client import deploying, requests
+from tensorherd.backups import write_backup
+from tensorherd.client import requests
 from tensorherd.client.connection import Connection
+from tensorherd.client.deploying import Deploying, Shown
 from tensorherd.client.requests import Messages, ModelName, Prompt, SamplingOptions
 from tensorherd.client.results import Output, Status
 from tensorherd.specs import ClientSettings
 from tensorherd.tokens import Token
-from tensorherd.v1.cluster_pb2 import TokenInfo
+from tensorherd.v1.cluster_pb2 import Event, EventsRequest, TokenInfo
 
 if TYPE_CHECKING:
     from tensorherd.client.weights import Weights
@@ -23,15 +26,21 @@ if TYPE_CHECKING:
 class Client:
     """`token` is the text or a file with it; by default `TENSORHERD_TOKEN`, then the one from `tensorherd login`.
 
-    `timeout` bounds connecting and each short call. Deploying and generating take as long as they need. `disk` bounds
-    this user's cache of weights: by default a tenth of the free space, and 0 for none.
+    `timeout` bounds connecting and each short call. Deploying and generating take as long as they need, and wait up
+    to `resume_timeout` for a coordinator to come back. `disk` bounds this user's cache of weights: by default a tenth
+    of the free space, and 0 for none.
     """
 
     def __init__(
-        self, token: str | os.PathLike[str] | None = None, *, timeout: float | str = 10, disk: int | str | None = None
+        self,
+        token: str | os.PathLike[str] | None = None,
+        *,
+        timeout: float | str = 10,
+        resume_timeout: float | str = 60,
+        disk: int | str | None = None,
     ) -> None:
-        self._settings = ClientSettings.parse({"timeout": timeout, "disk": disk})
-        self.connection = Connection(Token.find(token), self._settings.timeout)
+        self._settings = ClientSettings.parse({"timeout": timeout, "resume_timeout": resume_timeout, "disk": disk})
+        self.connection = Connection(Token.find(token), self._settings)
         self._call = self.connection.call
 
     @functools.cached_property
@@ -48,14 +57,30 @@ class Client:
         /,
         model: ModelName,
         *,
-        progress: deploying.Shown = None,
+        progress: Shown = None,
         upload_progress: Callable[[int, int], object] | None = None,
         **spec: Any,
     ) -> "Model":
         """Return when the model is ready. The other keywords are the keys of a deployment spec."""
         return Model(
-            self, deploying.deploy(self.connection, lambda: self.weights, model, spec, (progress, upload_progress))
+            self, Deploying(self.connection, lambda: self.weights, progress, upload_progress).deploy(model, spec)
         )
+
+    def update(
+        self,
+        deployment: str,
+        /,
+        *,
+        progress: Shown = None,
+        upload_progress: Callable[[int, int], object] | None = None,
+        **changes: Any,
+    ) -> None:
+        """Change keys of a deployment's spec, `model` among them, with no failed request. None restores a default."""
+        Deploying(self.connection, lambda: self.weights, progress, upload_progress).update(deployment, changes)
+
+    def events(self, *, follow: bool = False) -> Generator[Event, None, None]:
+        """The latest events, oldest first; with `follow`, also those to come."""
+        return self.connection.resumed("Events", EventsRequest(follow=follow), requests.note_event)
 
     def model(self, name: str) -> "Model":
         """One that is already deployed."""
@@ -81,6 +106,21 @@ class Client:
 
     def remove_node(self, name: str) -> None:
         self._call("RemoveNode", requests.named(name))
+
+    def drain_node(self, name: str) -> None:
+        """Give a worker no new work, and return when its shards, and any only copy of a chunk, have moved."""
+        self._call("DrainNode", requests.named(name), long=True)
+
+    def resume_node(self, name: str) -> None:
+        self._call("ResumeNode", requests.named(name))
+
+    def backup(self, file: str | os.PathLike[str]) -> None:
+        """Write the coordinator's whole state, with the CA's key, to a new file that only this user can read."""
+        write_backup(Path(file), {each.key: each.value for each in self.connection.stream("Backup", Empty())})
+
+    def allow_collection(self) -> None:
+        """After a restore, let workers free the chunks that the restored catalog does not name."""
+        self._call("Collect", Empty())
 
     def close(self) -> None:
         self.connection.close()
@@ -110,8 +150,12 @@ class Model:
         """The pieces of an answer as they come. Closing or dropping the iterator cancels the rest."""
         return (Output.of([piece]) for piece in self._pieces(prompt, options))
 
+    def update(self, **changes: Any) -> None:
+        self.client.update(self.name, **changes)
+
     def undeploy(self) -> None:
         self.client.undeploy(self.name)
 
     def _pieces(self, prompt: Prompt | Messages, options: SamplingOptions) -> Iterator[Any]:
-        return self.client.connection.stream("Generate", requests.generate_request(self.name, prompt, options))
+        request = requests.generate_request(self.name, prompt, options)
+        return self.client.connection.resumed("Generate", request, requests.note_piece)

@@ -1,15 +1,16 @@
-"""Deploys a model, after publishing it if only the caller can read it."""
+"""Deploys or updates to a model, after publishing it if only the caller can read it."""
 
 import contextlib
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from tensorherd.client.connection import Connection
-from tensorherd.client.requests import ModelName, as_path, model_name
-from tensorherd.errors import NeedsUpload, TensorherdError
+from tensorherd.client.requests import ModelName, as_path, model_name, named
+from tensorherd.errors import InvalidRequest, NeedsUpload, TensorherdError
 from tensorherd.specs import DeploymentSpec, PublicationSpec
 from tensorherd.v1.cluster_pb2 import DeploymentStatus, DeployRequest
-from tensorherd.weights.names import HERD, SHARE
+from tensorherd.weights.names import HERD, is_on_hub
 
 if TYPE_CHECKING:
     from tensorherd.client.weights import Weights
@@ -18,41 +19,62 @@ Shown = Callable[[DeploymentStatus], object] | None
 UPLOADS_KEPT = 2
 
 
-def deploy(
-    connection: Connection,
-    weights: Callable[[], "Weights"],
-    model: ModelName,
-    options: Mapping[str, Any],
-    progress: tuple[Shown, Callable[[int, int], object] | None],
-) -> str:
-    """Return the deployment's name. `progress` is for the shards, and for an upload."""
-    path, given = as_path(model), {key: value for key, value in options.items() if value is not None}
-    spec = DeploymentSpec.parse({"model": model_name(str(path.resolve()) if path else model), **given})
+@dataclass(frozen=True)
+class Deploying:
+    connection: Connection
+    weights: Callable[[], "Weights"]
+    progress: Shown
+    upload_progress: Callable[[int, int], object] | None
 
-    def wait_for(asked: DeploymentSpec) -> str:
-        for status in connection.stream("Deploy", DeployRequest(spec=asked.to_struct())):
-            if progress[0]:
-                progress[0](status)
-        return asked.name
+    def deploy(self, model: ModelName, options: Mapping[str, Any]) -> str:
+        """Return the deployment's name."""
+        given = {key: value for key, value in options.items() if value is not None}
+        spec = DeploymentSpec.parse({"model": _text(model), **given})
+        self._send("Deploy", DeployRequest(spec=spec.to_struct()), model)
+        return spec.name
 
-    source: object = path
-    if path is None:
+    def update(self, name: str, changes: Mapping[str, Any]) -> None:
+        """Only the coordinator knows the other keys, so only it can check the whole."""
+        request, model = DeployRequest(), changes.get("model")
+        if "name" in changes:
+            raise InvalidRequest("a deployment cannot be renamed")
         try:
-            return wait_for(spec)
-        except NeedsUpload:
-            if spec.model.startswith((SHARE, HERD)):
-                raise
-        from tensorherd.client.sources import open_hub
-        from tensorherd.weights.checkpoint import Layout
+            request.spec.update(
+                {key: list(v) if isinstance(v, tuple) else v for key, v in changes.items() if key != "model"}
+            )
+        except (ValueError, TypeError, OverflowError):
+            raise InvalidRequest("an option's value must be text, a number, a list or a dict") from None
+        request.spec.update({"name": named(name).name, **({} if model is None else {"model": _text(model)})})
+        self._send("Update", request, model)
 
-        source = Layout(open_hub(spec.model))
-    publication = PublicationSpec(name=f"deploy-{spec.name}"[:63], keep=UPLOADS_KEPT)
-    number, is_new = weights().write(publication, source, None, progress[1], reuse=True)
-    stored = f"{HERD}{publication.name}@{number}"
-    try:
-        return wait_for(spec.model_copy(update={"model": stored}))
-    except TensorherdError as error:
-        if is_new and not error.retryable:
-            with contextlib.suppress(TensorherdError):
-                weights().remove(stored)
-        raise
+    def _send(self, method: str, request: DeployRequest, model: ModelName | None) -> None:
+        source: object = as_path(model)
+        if source is None:
+            try:
+                return self._follow(method, request)
+            except NeedsUpload:
+                if not is_on_hub(model):
+                    raise
+            from tensorherd.client.sources import open_hub
+            from tensorherd.weights.checkpoint import Layout
+
+            source = Layout(open_hub(str(model)))
+        publication = PublicationSpec(name=f"deploy-{request.spec['name']}"[:63], keep=UPLOADS_KEPT)
+        number, is_new = self.weights().write(publication, source, None, self.upload_progress, reuse=True)
+        request.spec["model"] = stored = f"{HERD}{publication.name}@{number}"
+        try:
+            return self._follow(method, request)
+        except TensorherdError as error:
+            if is_new and not error.retryable:
+                with contextlib.suppress(TensorherdError):
+                    self.weights().remove(stored)
+            raise
+
+    def _follow(self, method: str, request: DeployRequest) -> None:
+        for status in self.connection.stream(method, request):
+            if self.progress:
+                self.progress(status)
+
+
+def _text(model: ModelName) -> str:
+    return model_name(str(path.resolve()) if (path := as_path(model)) else model)

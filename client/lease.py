@@ -24,7 +24,7 @@ def leased(
 ) -> Iterator[tuple[Grant, Host]]:
     key = new_key()
     request.signing_request = signing_request(key)
-    grants = connection.open("Lease", request)
+    grant, grants = connection.open("Lease", request)
     peers = Peers(Dialling(lambda: credentials, CLIENT_KEEPALIVE, connection.timeout, CHUNK_SECONDS))
     host = Host(disk, peers, tally)
 
@@ -34,9 +34,7 @@ def leased(
                 host.follow(later.directory)
 
     try:
-        with connection.calling():
-            grant = next(grants)
-        credentials = Credentials(connection.contact.authority, key, grant.certificate)
+        credentials = Credentials(connection.line.contact.authority, key, grant.certificate)
         host.follow(grant.directory)
         threading.Thread(target=follow, daemon=True).start()
         yield grant, host

@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from tensorherd.errors import InvalidRequest, suggest
+from tensorherd.retries import note_delivered
 from tensorherd.specs import NameSpec, TokenSpec
-from tensorherd.v1.cluster_pb2 import CreateTokenRequest, Named
-from tensorherd.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, Sampling, TokenIds
+from tensorherd.v1.cluster_pb2 import CreateTokenRequest, Event, EventsRequest, Named
+from tensorherd.v1.inference_pb2 import Chat, ChatMessage, GenerateRequest, Piece, Sampling, TokenIds
 from tensorherd.wire.channels import MAX_MESSAGE_BYTES
 
 ModelName = str | os.PathLike[str]
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, str]]
-MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES - 1024
-"""The coordinator wraps a request before it passes it on."""
+MAX_REQUEST_BYTES = MAX_MESSAGE_BYTES // 2
+"""The rest of a message is for the tokens of an answer that is resumed."""
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -34,11 +35,15 @@ class SamplingOptions(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool
     logprobs: bool
+    session: str | None
+    """Requests with the same key go to the same replica."""
 
 
 def generate_request(deployment: str, prompt: Prompt | Messages, options: SamplingOptions) -> GenerateRequest:
     try:
-        request = GenerateRequest(deployment=deployment, sampling=_sampling(options), **_prompt(prompt))
+        sampling = _sampling({name: value for name, value in options.items() if name != "session"})
+        session = "" if options.get("session") is None else str(options["session"])
+        request = GenerateRequest(deployment=deployment, sampling=sampling, session=session, **_prompt(prompt))
     except UnicodeError:
         raise InvalidRequest("the text is not valid Unicode") from None
     if request.ByteSize() > MAX_REQUEST_BYTES:
@@ -46,6 +51,17 @@ def generate_request(deployment: str, prompt: Prompt | Messages, options: Sampli
             f"the prompt is too long: {request.ByteSize()} bytes, where a request holds {MAX_REQUEST_BYTES}"
         )
     return request
+
+
+def note_piece(request: GenerateRequest, piece: Piece) -> bool:
+    """Make the request one for what follows, and say whether anything does."""
+    note_delivered(request, piece)
+    return not piece.finish_reason
+
+
+def note_event(request: EventsRequest, event: Event) -> bool:
+    request.after = event.number
+    return True
 
 
 def as_messages(messages: Messages) -> Messages:

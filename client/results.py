@@ -26,6 +26,8 @@ class Output:
     finish_reason: str | None
     """`stop` or `length`; None on every piece but the last."""
     prompt_tokens: int | None
+    version: str
+    """The weights that answered, as `NAME@VERSION`."""
 
     @classmethod
     def of(cls, pieces: Iterable[Piece]) -> "Output":
@@ -33,7 +35,7 @@ class Output:
         for piece in pieces:
             whole.MergeFrom(piece)
             texts.append(piece.text)
-        ending = (whole.finish_reason or None, whole.prompt_tokens or None)
+        ending = (whole.finish_reason or None, whole.prompt_tokens or None, whole.version)
         return cls("".join(texts), list(whole.token_ids), list(whole.logprobs) or None, *ending)
 
 
@@ -43,6 +45,7 @@ class Status:
     def __init__(self, message: ClusterStatus) -> None:
         self._message = message
         self.nodes, self.deployments = list(message.nodes), list(message.deployments)
+        self.leader, self.collection_held = message.leader, message.collection_held
 
     def deployment(self, name: str) -> DeploymentStatus:
         return look_up("deployment", str(name), {each.name: each for each in self.deployments})
@@ -68,10 +71,12 @@ class StoredVersion:
     """Every chunk is known to be on at least so many connected workers."""
     deployments: list[str]
     problem: str
+    keep: int
+    """The bound on the versions of its name. 0 is none."""
 
     @classmethod
     def of(cls, status: VersionStatus) -> "StoredVersion":
-        it, standing = status.version, (status.copies, list(status.deployments), status.problem)
+        it, standing = status.version, (status.copies, list(status.deployments), status.problem, status.keep)
         return cls(it.model.origin, it.model.revision, it.size, it.tensors, it.created_at, it.copies, *standing)
 
 

@@ -1,20 +1,24 @@
 """Models that the caller itself can read: files, the Hub, and its cache of the Hub."""
 
 import contextlib
+import functools
 import importlib
 import os
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from huggingface_hub import constants
 
 from tensorherd.errors import InvalidRequest, NeedsUpload, NotFound, Unavailable
-from tensorherd.weights.checkpoint import SIDE_FILES, Checkpoint, Layout, Origin, is_pickled, read_file
+from tensorherd.weights.checkpoint import SIDE_FILES, VOCABULARIES, Checkpoint, Layout, Origin, is_pickled, read_file
 from tensorherd.weights.folder import Folder, cached_repository, snapshot
 from tensorherd.weights.hub import HubRepository
 from tensorherd.weights.source import Source
+from tensorherd.wire.codecs import Bytes
 
 HUB_SECONDS = 30
+T = TypeVar("T")
 
 
 def with_torch(module: str) -> Any:
@@ -38,6 +42,8 @@ def open_layout(layout: Layout) -> Source:
     if not any(map(is_pickled, layout.files)):
         return Checkpoint(layout)
     pickles = with_torch("weights.pickles")
+    for file in layout.files if isinstance(layout.origin, Folder) else ():
+        pickles.check_sums(layout.origin, file)
     try:
         return Checkpoint(layout, pickles.header)
     except NeedsUpload:
@@ -57,6 +63,50 @@ def cached_on_this_host(model: str) -> Folder | None:
     with contextlib.suppress(NotFound):
         return Folder(snapshot(repository, revision), name)
     return None
+
+
+def loaded_with(name_or_path: str) -> dict[str, bytes]:
+    """The side files of where a transformers model came from. It does not record its revision."""
+    if os.path.isdir(name_or_path):  # noqa: PTH112
+        return side_files(Folder(Path(name_or_path), name_or_path))
+    snapshots = (
+        cached_repository(Path(constants.HF_HUB_CACHE), name_or_path).glob("snapshots/*") if name_or_path else ()
+    )
+    found = [_tokenizer(side_files(Folder(each, name_or_path))) for each in snapshots]
+    if any(each != found[0] for each in found):
+        raise InvalidRequest(f"the cached revisions of {name_or_path} differ in their tokenizer; name one with base=")
+    return found[0] if found else {}
+
+
+def _tokenizer(files: Mapping[str, bytes]) -> dict[str, bytes]:
+    return {name: data for name, data in files.items() if name not in ("config.json", "generation_config.json")}
+
+
+def inheriting(own: Mapping[str, bytes], base: Mapping[str, bytes]) -> dict[str, bytes]:
+    """A tokenizer is inherited whole or not at all, since the files of two would open as neither."""
+    mixed = _tokenizer(base) if VOCABULARIES & own.keys() else {}
+    return {name: data for name, data in base.items() if name not in mixed} | dict(own)
+
+
+class Rescued:
+    """Reads through the cluster until that fails for want of the Hub, and from this machine's own Hub after."""
+
+    def __init__(self, source: Source, model: str) -> None:
+        self._source, self._own = source, functools.cache(lambda: open_layout(Layout(open_hub(model))))
+        self.tensors, self.files = source.tensors, source.files
+
+    def read(self, tensor: str, start: int, stop: int) -> Bytes:
+        return self._either(lambda source: source.read(tensor, start, stop))
+
+    def read_file(self, name: str) -> bytes:
+        return self._either(lambda source: source.read_file(name))
+
+    def _either(self, read: Callable[[Source], T]) -> T:
+        try:
+            return read(self._source)
+        except NeedsUpload:
+            self._source = self._own()
+            return read(self._source)
 
 
 def open_hub(model: str) -> Origin:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorherd.errors import InvalidRequest
-from tensorherd.weights.source import PART_BYTES, PARTS_AHEAD, Source, TensorInfo, ahead, read_tensors
+from tensorherd.weights.source import PART_BYTES, PARTS_AHEAD, Source, TensorInfo, ahead, is_tensor_name, read_tensors
 from tensorherd.wire.tensors import dtype_name, from_bytes, to_bytes
 
 
@@ -21,7 +21,7 @@ class StateDict:
         self.tensors: dict[str, TensorInfo] = {}
         firsts: dict[object, str] = {}
         for name, tensor in self._tensors.items():
-            if not isinstance(name, str) or not name.isprintable() or name in ("", "__metadata__"):
+            if not is_tensor_name(name):
                 raise InvalidRequest(f"{repr(name)[:80]} cannot be the name of a tensor")
             if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
                 raise InvalidRequest(f"{name} is a {type(tensor).__name__}, not a plain tensor")

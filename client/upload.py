@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 
-from tensorherd.errors import BadData, InvalidRequest
+from tensorherd.errors import BadData, DoesNotFit, InvalidRequest
 from tensorherd.store.chunks import CHUNK_BYTES, Chunk, digest
 from tensorherd.store.host import Host
 from tensorherd.store.keys import Prefixes
@@ -81,11 +81,17 @@ class Upload:
                 host.tally.add(transfers=1, published_bytes=len(raw), wire_bytes=len(sent.packed))
             return Fetched(chunk)
 
+        def put_at(peer: Peer) -> Fetched:
+            try:
+                return put(peer)
+            except DoesNotFit as error:
+                raise DoesNotFit(f"{peer.member.name}: {error}") from None
+
         def attempts() -> Iterator[Attempt]:
             homes = (
                 peer for peer in host.peers.around(partition(entry.name, start // CHUNK_BYTES)) if peer.member.weight
             )
-            return (functools.partial(put, peer) for peer in down_last(homes))
+            return (functools.partial(put_at, peer) for peer in down_last(homes))
 
         first_success(host, f"store {entry.name or 'the manifest'}", attempts, self._patience)
         if host.disk and base_key not in (b"", key) and host.disk.used + 2 * CHUNK_BYTES * THREADS > host.disk.budget:

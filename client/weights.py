@@ -15,7 +15,16 @@ from tensorherd.client.export import write_folder
 from tensorherd.client.lease import leased
 from tensorherd.client.requests import ModelName, as_path, model_name, texts
 from tensorherd.client.results import Description, Statistics, StoredVersion
-from tensorherd.client.sources import cached_on_this_host, open_hub, open_layout, open_path, side_files, with_torch
+from tensorherd.client.sources import (
+    Rescued,
+    inheriting,
+    loaded_with,
+    open_hub,
+    open_layout,
+    open_path,
+    side_files,
+    with_torch,
+)
 from tensorherd.client.upload import Progress, Upload
 from tensorherd.errors import ConfigError, InvalidRequest, NeedsUpload, Unavailable, look_up
 from tensorherd.specs import PublicationSpec
@@ -28,7 +37,7 @@ from tensorherd.v1.catalog_pb2 import LeaseRequest, PrefetchRequest
 from tensorherd.v1.store_pb2 import Version
 from tensorherd.weights.checkpoint import Layout
 from tensorherd.weights.folder import Folder, snapshot
-from tensorherd.weights.names import SHARE
+from tensorherd.weights.names import is_on_hub, version_name
 from tensorherd.weights.source import Source
 
 if TYPE_CHECKING:
@@ -84,8 +93,12 @@ class Weights:
             sliced = _chosen(source, builtins.list(slices or ()))
             whole = [name for name in _chosen(source, names or [] if slices else names) if name not in sliced]
             total = sum(source.tensors[name].size for name in {source.tensors[each].alias or each for each in whole})
-            loaded: dict[str, torch.Tensor] = tensors.load_whole(source, whole, _counting(progress, total))
-            return loaded | {name: tensors.load_slice(source, name, index) for name, index in (slices or {}).items()}
+            count = _counting(progress, total + sum(source.tensors[name].size for name in sliced))
+            loaded: dict[str, torch.Tensor] = tensors.load_whole(source, whole, count)
+            for name, index in (slices or {}).items():
+                loaded[name] = tensors.load_slice(source, name, index)
+                count(source.tensors[name].size)
+            return loaded
 
     def pull(
         self,
@@ -109,8 +122,17 @@ class Weights:
         self, model: ModelName, nodes: Names = None, *, progress: Callable[[str, int, int], object] | None = None
     ) -> None:
         """Return when the workers hold the model: by default, all. `progress` takes a worker's name first."""
+        if as_path(model):
+            raise InvalidRequest(f"{model} is a path; publish it, and prefetch its version")
         request = PrefetchRequest(model=model_name(model), nodes=texts("nodes", nodes or []))
-        for reply in self._connection.stream("Prefetch", request) if nodes is None or request.nodes else ():
+        try:
+            if nodes is None or request.nodes:
+                self._prefetch(request, progress)
+        except NeedsUpload as error:
+            raise NeedsUpload(f"{error}. If this machine can read it, publish it and prefetch that.") from None
+
+    def _prefetch(self, request: PrefetchRequest, progress: Callable[[str, int, int], object] | None) -> None:
+        for reply in self._connection.stream("Prefetch", request):
             for node, each in sorted(reply.nodes.items()):
                 (progress or _quietly)(node, each.held_bytes, each.total_bytes)
 
@@ -120,9 +142,17 @@ class Weights:
 
     def info(self, model: ModelName) -> Description:
         """The names, dtypes and shapes of a model's tensors, without fetching any."""
-        with self._read(model, cache=True) as (version, source):
-            files = {name: source.manifest.sizes[place] for name, place in source.manifest.files.items()}
-            return Description(version.model.origin, version.model.revision, version.size, source.tensors, files)
+        if not as_path(model):
+            try:
+                with self._read(model, cache=True) as (version, read):
+                    files = {name: read.manifest.sizes[place] for name, place in read.manifest.files.items()}
+                    return Description(version.model.origin, version.model.revision, version.size, read.tensors, files)
+            except NeedsUpload:
+                pass
+        with self._open(model, True) as source:
+            files = {name: len(source.read_file(name)) for name in source.files}
+            size = sum(files.values()) + sum(each.size for each in source.tensors.values() if not each.alias)
+            return Description(str(model), "", size, source.tensors, files)
 
     def remove(self, model: ModelName) -> builtins.list[StoredVersion]:
         """Remove one version, or all those of a name, and return them."""
@@ -141,7 +171,7 @@ class Weights:
             source = opened or with_torch("client.tensors").from_memory(weights)
             if not source.tensors:
                 raise InvalidRequest("there are no tensors to publish")
-            files = self._inherited(weights, base) | {name: source.read_file(name) for name in source.files}
+            files = inheriting({name: source.read_file(name) for name in source.files}, self._inherited(weights, base))
             for attempts_left in reversed(range(WRITE_ATTEMPTS)):
                 request = LeaseRequest(write=spec.to_struct())
                 with leased(self._connection, request, self._disk, self._tally) as (grant, host):
@@ -149,7 +179,9 @@ class Weights:
                     if reuse and commit.manifest == grant.version.model.manifest:
                         return int(grant.version.model.revision), False
                     try:
-                        return int(self._connection.call("Commit", commit, long=True).model.revision), True
+                        return int(
+                            self._connection.call("Commit", commit, long=True, repeatable=False).model.revision
+                        ), True
                     except Unavailable:  # A worker was lost with chunks that only it had. The others keep theirs.
                         if number := self._committed(grant.lease):
                             return number, True
@@ -164,19 +196,15 @@ class Weights:
     def _inherited(self, weights: Any, base: ModelName | None) -> dict[str, bytes]:
         """A transformers model has its tokenizer where it was loaded from."""
         if base is None:
-            loaded_from = str(getattr(weights, "name_or_path", "") or "")
-            folder = Folder(Path(loaded_from), loaded_from) if os.path.isdir(loaded_from) else None  # noqa: PTH112
-            origin = folder or (cached_on_this_host(loaded_from) if loaded_from else None)
-            return side_files(origin) if origin else {}
+            return loaded_with(str(getattr(weights, "name_or_path", "") or ""))
         if path := as_path(base):
-            return side_files(Folder(snapshot(path), str(path)))
-        try:
-            with self._read(base, cache=True) as (_, source):
-                return {name: source.read_file(name) for name in source.files}
-        except NeedsUpload:
-            if str(base).startswith(SHARE):
-                raise
-            return side_files(open_hub(str(base)))
+            files = side_files(Folder(snapshot(path), str(path)))
+        else:
+            with self._open(base, True) as source:
+                files = {name: source.read_file(name) for name in source.files}
+        if not files:
+            raise InvalidRequest(f"the base {base} has neither a config nor a tokenizer")
+        return files
 
     @contextlib.contextmanager
     def _open(self, model: ModelName | Layout, cache: bool) -> Iterator[Source]:
@@ -188,9 +216,10 @@ class Weights:
                 source = open_path(path)
             else:
                 try:
-                    _, source = stack.enter_context(self._read(model, cache=cache))
+                    version, source = stack.enter_context(self._read(model, cache=cache))
+                    source = Rescued(source, version_name(version.model)) if is_on_hub(model) else source
                 except NeedsUpload:
-                    if str(model).startswith(SHARE):
+                    if not is_on_hub(model):
                         raise
                     source = open_layout(Layout(open_hub(str(model))))
             yield source

@@ -36,6 +36,8 @@ NEEDS = {
     "tensorherd.v1.Cluster/Identify": "infer",
     "tensorherd.v1.Cluster/Status": "infer",
     "tensorherd.v1.Cluster/Deploy": "operator",
+    "tensorherd.v1.Cluster/Update": "operator",
+    "tensorherd.v1.Cluster/Events": "operator",
     "tensorherd.v1.Cluster/Undeploy": "operator",
     "tensorherd.v1.Catalog": "operator",
     "tensorherd.v1.Membership/Join": "join",
@@ -93,7 +95,7 @@ class Access:
     def mint(self) -> Token:
         return Token(tuple(self.addresses), self._ledger.authority.pin)
 
-    async def create(self, spec: TokenSpec, *, replace: bool = False) -> Token:
+    async def create(self, spec: TokenSpec) -> Token:
         """The name of a token that has expired or been revoked can be used again."""
         token, now = self.mint(), time.time()
         ttl = spec.ttl or (self._join_ttl if spec.scope == "join" else None)
@@ -101,7 +103,7 @@ class Access:
 
         def decide() -> Changes:
             namesakes = [each for each in self._ledger.state.tokens.values() if each.info.name == spec.name]
-            if not replace and any(is_valid(each.info, now) for each in namesakes):
+            if any(is_valid(each.info, now) for each in namesakes):
                 raise AlreadyExists(f"a token is already named {spec.name}; revoke it, or choose another name")
             created = {f"token/{token.digest}": TokenRecord(digest=token.digest, info=info)}
             return {f"token/{each.digest}": None for each in namesakes} | created

@@ -20,16 +20,18 @@ MOST_DROPPED = 100
 
 def members(state: ClusterState, now: float) -> list[Member]:
     """A weight is the disk's budget in GiB, as a power of two, so that it survives a restart unchanged."""
+    nodes = state.live_nodes(now)
+    keepers = [node for node in nodes if "store" in node.heartbeat.roles]
+    keeping = {node.record.id for node in [each for each in keepers if not each.record.draining] or keepers}
     return [
         Member(
             id=node.record.id,
             name=node.record.name,
-            address=str(Address(beat.host, beat.port)),
-            zone=beat.zone,
-            weight=("store" in beat.roles) << max(beat.disk_budget.bit_length() - 31, 0),
+            address=str(Address(node.heartbeat.host, node.heartbeat.port)),
+            zone=node.heartbeat.zone,
+            weight=(node.record.id in keeping) << max(node.heartbeat.disk_budget.bit_length() - 31, 0),
         )
-        for node in state.live_nodes(now)
-        for beat in [node.heartbeat]
+        for node in nodes
     ]
 
 
@@ -90,7 +92,9 @@ class Census:
             for key, lease in writes.items()
             if lease.version and key not in state.versions
         ]
-        return Directory(members=self.members, listings=listings, leases=writes, operators=operators)
+        return Directory(
+            members=self.members, listings=listings, leases=writes, operators=operators, hold=state.cluster.hold
+        )
 
 
 def versions_of(state: ClusterState, origin: str) -> list[Version]:
@@ -123,9 +127,10 @@ def users(state: ClusterState) -> Mapping[tuple[str, str], list[str]]:
     """By origin and revision: the deployments of a version, and an empty name for each read of it."""
     found = defaultdict(list)
     for name, deployment in state.deployments.items():
-        model = deployment.record.profile.model
         if not deployment.record.HasField("failure"):
-            found[model.origin, model.revision].append(name)
+            models = (deployment.record.wanted.profile.model, deployment.record.previous.profile.model)
+            for key in {(model.origin, model.revision) for model in models}:
+                found[key].append(name)
     for lease in state.leases.values():
         if lease.version and not lease.writes:
             found[lease.version.model.origin, lease.version.model.revision].append("")

@@ -1,21 +1,25 @@
 """The loop that runs the reconciler and carries out what it decides."""
 
 import asyncio
+import contextlib
+import copy
 import logging
 import time
-from collections.abc import Callable
 
+from tensorherd.coordinator.assignments import assignments
+from tensorherd.coordinator.events import Events
+from tensorherd.coordinator.faults import observe
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.membership import Membership
+from tensorherd.coordinator.mending import Held
 from tensorherd.coordinator.models import Models
-from tensorherd.coordinator.placement import eligible_nodes, offers, place_replicas
-from tensorherd.coordinator.reconciler import Abandon, Action, MarkServed, assignments, intact, reconcile
+from tensorherd.coordinator.moves import Move, Outcome, usable_nodes
+from tensorherd.coordinator.provisioning import Provisioner
+from tensorherd.coordinator.reconciler import Edit, Goal, Plan, give_up, reconcile, roster
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.state import Deployment
 from tensorherd.errors import TensorherdError
-from tensorherd.settings import CoordinatorSettings
-from tensorherd.tasks import wait_for_event
-from tensorherd.v1.model_pb2 import Error, ModelProfile
+from tensorherd.tasks import in_thread, wait_for_event
 from tensorherd.v1.state_pb2 import DeploymentRecord
 from tensorherd.wire.status import to_message
 
@@ -23,108 +27,108 @@ log = logging.getLogger(__name__)
 
 TICKS_A_HEARTBEAT = 5
 LEAST_TICK_SECONDS = 0.01
-"""A burst of changes is handled in one pass."""
+REST = 4
+"""A burst of changes is handled in one pass, and passes take at most a fifth of the time."""
 
 
 class Controller:
-    def __init__(
-        self, ledger: Ledger, settings: CoordinatorSettings, models: Models, membership: Membership, router: Router
-    ) -> None:
-        self._ledger, self._state, self._settings = ledger, ledger.state, settings
-        self._models, self._membership, self._router = models, membership, router
+    def __init__(self, ledger: Ledger, events: Events, models: Models, membership: Membership, router: Router) -> None:
+        self._ledger, self._state, self._settings = ledger, ledger.state, ledger.state.settings
+        self._events, self._models, self._membership, self._router = events, models, membership, router
+        self._provisioner = Provisioner(self._settings, events)
         self._acting: dict[Deployment, asyncio.Task[None]] = {}
         self._planning = asyncio.Lock()
 
     async def run(self) -> None:
         tick, before = self._settings.heartbeat_interval / TICKS_A_HEARTBEAT, time.monotonic()
-        while True:
-            changed, now = self._ledger.next_change, time.monotonic()
-            if now - before > self._settings.heartbeat_interval:
-                self._state.excuse(now - before)
-            before = now
-            for deployment in self._state.deployments.values():
-                if deployment.lack and len(intact(self._state, deployment, now)) == deployment.spec.replicas:
-                    deployment.lack = ""
-            for action in reconcile(self._state, now):
-                if action.deployment not in self._acting:
-                    self._acting[action.deployment] = asyncio.create_task(self._act(action))
-            self._membership.assign(assignments(self._state))
-            self._router.follow(now)
-            await asyncio.sleep(LEAST_TICK_SECONDS)
-            await wait_for_event(changed, tick)
-
-    async def _act(self, action: Action) -> None:
-        deployment = action.deployment
         try:
-            if isinstance(action, MarkServed):
-                await self._edit(deployment, lambda record: setattr(record, "served", True))
-                log.info("%s is ready", deployment.spec.name)
-            elif isinstance(action, Abandon):
-                await self._abandon(deployment, action.error)
+            while True:
+                changed, now = self._ledger.next_change, time.monotonic()
+                if now - before > self._settings.heartbeat_interval:
+                    self._state.excuse(now - before)
+                before = now
+                self._pass(now)
+                await asyncio.sleep(min(max(LEAST_TICK_SECONDS, REST * (time.monotonic() - now)), tick))
+                await wait_for_event(changed, tick)
+        finally:
+            for task in self._acting.values():
+                task.cancel()
+            self._provisioner.close()
+
+    def _pass(self, now: float) -> None:
+        observe(self._state, now)
+        self._events.notice(now)
+        self._router.follow(now)
+        for deployment in self._state.deployments.values():
+            if deployment not in self._acting and (step := reconcile(self._state, deployment, now)):
+                self._acting[deployment] = asyncio.create_task(self._act(deployment, deployment.record, step))
+        self._membership.assign(assignments(self._state))
+
+    async def _act(self, deployment: Deployment, basis: DeploymentRecord, step: Edit | Plan) -> None:
+        try:
+            if isinstance(step, Edit):
+                await self._commit(deployment, basis, step)
+            elif not basis.wanted.HasField("profile"):
+                await self._profile(deployment, basis)
             else:
-                await self._place(deployment)
-        except Exception:
-            log.exception("cannot act on %s", deployment.spec.name)
+                await self._plan(deployment, basis, step)
+        except Exception as error:
+            log.warning(
+                "cannot act on %s: %s", deployment.spec.name, error, exc_info=not isinstance(error, TensorherdError)
+            )
             await asyncio.sleep(self._settings.replan_interval)
         finally:
             del self._acting[deployment]
 
-    async def _abandon(self, deployment: Deployment, error: Error) -> None:
-        def fail(record: DeploymentRecord) -> None:
-            record.failure.CopyFrom(error)
-            del record.replicas[:]
-
-        log.warning("%s failed: %s", deployment.spec.name, error.message)
-        await self._edit(deployment, fail)
-
-    async def _place(self, deployment: Deployment) -> None:
+    async def _profile(self, deployment: Deployment, basis: DeploymentRecord) -> None:
         try:
-            await self._plan(deployment)
+            async with self._models.profiled(deployment.spec) as profile:
+                record = copy.copy(basis)
+                record.wanted.profile.CopyFrom(profile)
+                await self._commit(deployment, basis, Edit(record))
         except TensorherdError as error:
-            if not deployment.record.served:
-                return await self._abandon(deployment, to_message(error))
-            if str(error) != deployment.lack:
-                log.warning("%s has lost a replica: %s", deployment.spec.name, error)
-            deployment.lack, deployment.plan_after = str(error), time.monotonic() + self._settings.replan_interval
-            self._ledger.announce()
+            await self._commit(deployment, basis, give_up(basis, to_message(error)))
 
-    async def _plan(self, deployment: Deployment) -> None:
-        if deployment.record.HasField("profile"):
-            return await self._plan_with(deployment, deployment.record.profile)
-        [node, *_] = eligible_nodes(self._state, deployment.spec, time.monotonic())
-        async with self._models.reading(deployment.spec.model, deployment.spec.nodes) as version:
-            return await self._plan_with(deployment, await self._models.workers.profile(version.model, node))
-
-    async def _plan_with(self, deployment: Deployment, profile: ModelProfile) -> None:
-        spec, state = deployment.spec, self._state
+    async def _plan(self, deployment: Deployment, basis: DeploymentRecord, step: Plan) -> None:
+        state = self._state
+        held: Held = {}
+        if step.goal in (Goal.MEND, Goal.EVACUATE):
+            [placement] = [each for each in basis.replicas if each.id == step.replica]
+            nodes = usable_nodes(state, deployment.spec_of(placement), time.monotonic())
+            nodes.sort(key=lambda node: all(shard.node != node.record.id for shard in placement.shards))
+            held = await self._models.held(deployment.revision(placement).profile, nodes)
         async with self._planning:  # One plan at a time, or two could promise the same memory.
-            now = time.monotonic()
-            kept = intact(state, deployment, now)
-            lost = [placement for placement in deployment.record.replicas if placement not in kept]
-            live = eligible_nodes(state, spec, now)
-            placements = await asyncio.to_thread(place_replicas, profile, spec, offers(state, live, lost), kept)
+            observe(state, now := time.monotonic())
+            if deployment.record is not basis or reconcile(state, deployment, now) != step:
+                return
+            if step.goal is Goal.IMPROVE:
+                known = {each.id: deployment.considered.get(each.id) for each in basis.replicas}
+                deployment.considered = known | {step.replica: roster(state, deployment, now)}
+            outcome: Outcome = await in_thread(Move(state, deployment, step, held, now).work_out)
+            if outcome.edit and not outcome.prefetch:
+                await self._commit(deployment, basis, outcome.edit)
+        if outcome.edit and outcome.prefetch:
+            with contextlib.suppress(TensorherdError):  # It only shortens the wait. A real fault shows on loading.
+                await self._models.prefetch(basis.wanted.profile, outcome.prefetch if deployment.spec.cache else ())
+            await self._commit(deployment, basis, outcome.edit)
+        if outcome.setback:
+            if step.replica not in deployment.setbacks:
+                self._events.add(deployment.spec.name, f"cannot {step.goal.value} yet. {outcome.setback.reason}")
+            deployment.setbacks[step.replica] = outcome.setback
+        else:
+            deployment.setbacks.pop(step.replica, None)
+        if outcome.wants_worker and outcome.setback:
+            self._provisioner.ask(deployment.spec.name, outcome.setback.reason)
+        self._ledger.announce()
 
-            def place(record: DeploymentRecord) -> None:
-                record.profile.CopyFrom(profile)
-                del record.replicas[:]
-                record.replicas.extend(placements)
-
-            await self._edit(deployment, place)
-        for placement in placements[len(kept) :]:
-            cuts = (
-                f"{each.first_layer}-{each.end_layer - 1} on {state.node_name(each.node)}" for each in placement.shards
-            )
-            log.info("%s: layers %s", spec.name, ", ".join(cuts))
-
-    async def _edit(self, deployment: Deployment, edit: Callable[[DeploymentRecord], None]) -> None:
-        """Does nothing if the deployment has been removed meanwhile."""
+    async def _commit(self, deployment: Deployment, basis: DeploymentRecord, edit: Edit) -> None:
+        """Does nothing if the deployment has been changed or removed meanwhile."""
+        name = deployment.spec.name
 
         def decide() -> Changes:
-            if self._state.deployments.get(deployment.spec.name) is not deployment:
-                return {}
-            record = DeploymentRecord()
-            record.CopyFrom(deployment.record)
-            edit(record)
-            return {f"deployment/{deployment.spec.name}": record}
+            current = self._state.deployments.get(name) is deployment and deployment.record is basis
+            return {f"deployment/{name}": edit.record} if current else {}
 
         await self._ledger.change(decide)
+        if edit.event and deployment.record is edit.record:
+            self._events.add(name, edit.event)

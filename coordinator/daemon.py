@@ -5,79 +5,131 @@ import contextlib
 import ipaddress
 import logging
 import socket
-import sys
+from collections.abc import Callable
 
 import psutil
 
 from tensorherd.coordinator.access import Access
 from tensorherd.coordinator.controller import Controller
+from tensorherd.coordinator.deployments import Deployments
 from tensorherd.coordinator.directory import keep_directory
+from tensorherd.coordinator.etcd import EtcdStorage
+from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.ledger import Ledger
+from tensorherd.coordinator.logins import hand_out_tokens
 from tensorherd.coordinator.membership import Membership
 from tensorherd.coordinator.models import Models
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.services import ClusterService, InferenceService
-from tensorherd.coordinator.storage import SqliteStorage
+from tensorherd.coordinator.storage import Deposed, SqliteStorage, Storage
 from tensorherd.coordinator.web import serving_http
 from tensorherd.coordinator.weights import CatalogService
 from tensorherd.coordinator.workers import Workers
 from tensorherd.daemon import notify, run_daemon
-from tensorherd.errors import Unauthenticated
+from tensorherd.errors import ConfigError, Unavailable
 from tensorherd.settings import COORDINATOR_PORT, CoordinatorSettings
-from tensorherd.specs import Scope, TokenSpec
 from tensorherd.tasks import run_together
-from tensorherd.tokens import Token, log_in
+from tensorherd.tokens import MAX_ADDRESSES
 from tensorherd.units import Address
 from tensorherd.v1.catalog_pb2_grpc import add_CatalogServicer_to_server
 from tensorherd.v1.cluster_pb2_grpc import add_ClusterServicer_to_server
 from tensorherd.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from tensorherd.v1.node_pb2_grpc import add_MembershipServicer_to_server
-from tensorherd.wire.server import Server
+from tensorherd.wire.server import Server, check_free
+from tensorherd.wire.status import COORDINATORS_KEY
 
 log = logging.getLogger(__name__)
 
-MAX_ADDRESSES = 4
-_FILED: tuple[Scope, ...] = ("join", "admin")
+OWN_ADDRESSES = 4
+REGISTRY_SECONDS = 0.5
 
 
 def run_coordinator(settings: CoordinatorSettings) -> None:
     run_daemon(settings, settings.dir, lambda: _serve(settings))
 
 
+def open_storage(settings: CoordinatorSettings) -> Storage:
+    """A flag that was added or forgotten must not start a new, empty cluster in the place of one that exists."""
+    database, key = settings.dir / "state.db", settings.dir / "cluster.key"
+    if settings.etcd and database.exists():
+        raise ConfigError(f"{settings.dir} keeps a cluster in SQLite; move it to etcd with `backup` and `restore`")
+    if not settings.etcd and key.exists():
+        raise ConfigError(f"{settings.dir} belongs to a cluster in etcd; give --etcd, or another --dir")
+    return EtcdStorage(settings) if settings.etcd else SqliteStorage(database)
+
+
 async def _serve(settings: CoordinatorSettings) -> None:
+    """Only the leader listens for gRPC, so whoever dials all the coordinators finds it."""
+    asked, leading = COORDINATOR_PORT if settings.listen.port is None else settings.listen.port, asyncio.Event()
+    port = check_free(settings.listen.host, range(asked, asked + 1))
+    addresses = [Address(each.host, each.port or port) for each in settings.advertise or _own(settings.listen)]
     async with contextlib.AsyncExitStack() as stack:
-        storage = stack.enter_context(contextlib.closing(SqliteStorage(settings.dir / "state.db")))
-        ledger = await Ledger.open(storage, settings)
-        access, workers = Access(ledger, settings.join_ttl), Workers(ledger.authority, settings)
-        membership, router = Membership(ledger, access, settings), Router(ledger, settings, workers.credentials)
-        models = Models(ledger, workers)
-        controller = Controller(ledger, settings, models, membership, router)
+        if settings.http:
+            http_port = await stack.enter_async_context(serving_http(settings.http, leading.is_set))
+            log.info("HTTP is on %s", Address(settings.http.host, http_port))
+        stack.push_async_callback((storage := open_storage(settings)).close)
+        while True:
+            if settings.etcd:
+                log.info("standing by until etcd makes this coordinator the leader")
+                notify("READY=1")
+            await storage.campaign(addresses)
+            try:
+                await run_together(storage.hold(), _lead(settings, storage, port, addresses, leading.set))
+            except Unavailable as error:
+                if not settings.etcd:
+                    raise
+                log.warning("%s", error)
+                await asyncio.sleep(0 if isinstance(error, Deposed) else settings.reconnect_interval)
+            leading.clear()
 
-        server = Server(settings, access.guard, workers.credentials, mutual=False)
-        add_ClusterServicer_to_server(ClusterService(ledger, access), server.grpc)  # type: ignore[arg-type]
-        add_InferenceServicer_to_server(InferenceService(router), server.grpc)  # type: ignore[arg-type]
-        add_CatalogServicer_to_server(CatalogService(ledger, access, models, settings), server.grpc)  # type: ignore[arg-type]
-        add_MembershipServicer_to_server(membership, server.grpc)  # type: ignore[arg-type]
-        asked = COORDINATOR_PORT if settings.listen.port is None else settings.listen.port
-        port = server.listen(settings.listen.host, range(asked, asked + 1))
-        access.addresses = [
-            Address(each.host, each.port or port) for each in settings.advertise or _own(settings.listen)
-        ]
 
-        async def open_doors() -> None:
-            await server.start(*(f"tensorherd.v1.{name}" for name in ("Cluster", "Inference", "Catalog", "Membership")))
-            stack.callback(router.close)
-            stack.push_async_callback(server.stop)
-            log.info("the coordinator listens on %s", Address(settings.listen.host, port))
-            if settings.http:
-                http_port = await stack.enter_async_context(serving_http(settings.http))
-                log.info("HTTP is on %s", Address(settings.http.host, http_port))
-            await _hand_out_tokens(access, ledger, settings)
-            notify("READY=1")
-            await asyncio.Event().wait()
+async def _lead(
+    settings: CoordinatorSettings, storage: Storage, port: int, addresses: list[Address], opened: Callable[[], None]
+) -> None:
+    ledger = await Ledger.open(storage, settings)
+    events, access = Events(ledger), Access(ledger, settings.join_ttl)
+    workers = Workers(ledger.authority, settings)
+    models, membership = Models(ledger, workers), Membership(ledger, access, settings)
+    router, deployments = Router(ledger, events, workers.credentials), Deployments(ledger, events, models)
+    server = Server(settings, access.guard, workers.credentials, mutual=False)
+    add_ClusterServicer_to_server(ClusterService(ledger, access, events, deployments), server.grpc)  # type: ignore[arg-type]
+    add_InferenceServicer_to_server(InferenceService(router), server.grpc)  # type: ignore[arg-type]
+    add_CatalogServicer_to_server(CatalogService(ledger, access, models, settings), server.grpc)  # type: ignore[arg-type]
+    add_MembershipServicer_to_server(membership, server.grpc)  # type: ignore[arg-type]
 
+    async def learn_coordinators() -> bool:
+        known, listed = access.addresses, await storage.coordinators()
+        access.addresses = list(dict.fromkeys([*addresses, *listed]))[:MAX_ADDRESSES]
+        if listed:
+            membership.name_coordinators(texts := list(map(str, access.addresses)))
+            server.guarded.greeting = ((COORDINATORS_KEY, ",".join(texts)),)
+        return access.addresses != known
+
+    async def open_doors() -> None:
+        await learn_coordinators()
+        server.listen(settings.listen.host, range(port, port + 1))
+        await server.start(*(f"tensorherd.v1.{name}" for name in ("Cluster", "Inference", "Catalog", "Membership")))
+        log.info("the coordinator listens on %s", Address(settings.listen.host, port))
+        events.add("coordinator", f"the one at {addresses[0]} leads, in term {ledger.term}")
+        await hand_out_tokens(access, settings, announce=True)
+        opened()
+        notify("READY=1")
+        while True:
+            await asyncio.sleep(REGISTRY_SECONDS)
+            with contextlib.suppress(Unavailable):
+                if await learn_coordinators():
+                    await hand_out_tokens(access, settings, announce=False)
+
+    controller = Controller(ledger, events, models, membership, router)
+    try:
         # The controller goes first, so that no worker is ever sent the empty assignment of a coordinator not yet awake.
-        await run_together(controller.run(), keep_directory(ledger, access, membership), open_doors())
+        await run_together(
+            controller.run(), keep_directory(ledger, access, membership), events.keep_saving(), open_doors()
+        )
+    finally:
+        await server.stop(at_once=True)  # Callers take their answers up again with whoever leads next.
+        router.close()
+        await ledger.close()
 
 
 def _own(listen: Address) -> list[Address]:
@@ -93,38 +145,4 @@ def _own(listen: Address) -> list[Address]:
         if name in states and states[name].isup:
             hosts += [each.address for each in addresses if each.family == socket.AF_INET]
     outward = [host for host in dict.fromkeys(hosts) if not ipaddress.ip_address(host).is_loopback]
-    return [Address(host) for host in outward[:MAX_ADDRESSES] or ["127.0.0.1"]]
-
-
-async def _hand_out_tokens(access: Access, ledger: Ledger, settings: CoordinatorSettings) -> None:
-    join, admin = [await _token_file(access, ledger, settings, scope) for scope in _FILED]
-    # Anything but a terminal may be a log.
-    shown = join.encode() if join and sys.stdout.isatty() else settings.dir / "join.token"
-    if join:
-        print(f"Join a worker with:\n\n    tensorherd worker --join {shown}\n", flush=True)
-    else:
-        print("To join a worker, make a token with `tensorherd token create NAME --scope join`.", flush=True)
-    if settings.login and admin:
-        try:
-            if kept := log_in(admin):
-                print(f"Your login to another cluster was moved to {kept}.", flush=True)
-        except OSError as error:
-            log.warning("cannot log this user in (%s); use `tensorherd login %s`", error, settings.dir / "admin.token")
-
-
-async def _token_file(access: Access, ledger: Ledger, settings: CoordinatorSettings, scope: Scope) -> Token | None:
-    """Make the token if its file is missing, as on the first start. One that was revoked or has expired stays so."""
-    path = settings.dir / f"{scope}.token"
-    try:
-        saved = Token.given(path)
-    except Unauthenticated:
-        saved = None
-    if saved is None or saved.pin != ledger.authority.pin:
-        saved = await access.create(TokenSpec(name=scope, scope=scope), replace=True)
-    token = Token(tuple(access.addresses), saved.pin, saved.secret)
-    token.save(path)
-    try:
-        access.identify(token.digest)
-    except Unauthenticated:
-        return None
-    return token
+    return [Address(host) for host in outward[:OWN_ADDRESSES] or ["127.0.0.1"]]

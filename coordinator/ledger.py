@@ -10,18 +10,34 @@ from tensorherd.coordinator.state import ClusterState
 from tensorherd.coordinator.storage import Storage
 from tensorherd.errors import ConfigError
 from tensorherd.settings import CoordinatorSettings
+from tensorherd.v1.cluster_pb2 import Event
 from tensorherd.v1.state_pb2 import ClusterRecord, DeploymentRecord, NodeRecord, SetRecord, TokenRecord
 from tensorherd.v1.store_pb2 import Version
 from tensorherd.wire.certificates import Authority
 
 FORMAT = 1
 Changes = Mapping[str, Message | None]
+_KINDS: dict[str, type[Message]] = {
+    "cluster": ClusterRecord,
+    "token": TokenRecord,
+    "node": NodeRecord,
+    "deployment": DeploymentRecord,
+    "set": SetRecord,
+    "version": Version,
+}
+
+
+def read_cluster(data: bytes) -> ClusterRecord:
+    cluster = ClusterRecord.FromString(data)
+    if cluster.format != FORMAT:
+        raise ConfigError(f"the cluster's state has format {cluster.format}; upgrade tensorherd to read it")
+    return cluster
 
 
 class Ledger:
-    def __init__(self, storage: Storage, cluster: ClusterRecord, state: ClusterState) -> None:
-        self._storage, self.state = storage, state
-        self.term, self.authority = cluster.term, Authority(cluster.certificate, cluster.key)
+    def __init__(self, storage: Storage, state: ClusterState, stored_events: list[Event]) -> None:
+        self._storage, self.state, self.stored_events = storage, state, stored_events
+        self.term, self.authority = state.cluster.term, Authority(state.cluster.certificate, state.cluster.key)
         self.store_changes = 0
         """Counts the changes that may alter the store's directory."""
         self._writing = asyncio.Lock()
@@ -30,23 +46,20 @@ class Ledger:
     @classmethod
     async def open(cls, storage: Storage, settings: CoordinatorSettings) -> "Ledger":
         """Begin a new term, and a new cluster if the storage is empty."""
-        [cluster] = await storage.read("cluster", ClusterRecord) or [_new_cluster()]
-        if cluster.format != FORMAT:
-            raise ConfigError(f"the state in {settings.dir} has format {cluster.format}; upgrade tensorherd to read it")
+        records = await storage.read()
+        if records and "cluster" not in records:
+            raise ConfigError("the state is from a restore that was cut short; run `tensorherd restore` again")
+        cluster = read_cluster(records["cluster"]) if records else _new_cluster()
         cluster.term += 1
-        await storage.write({"cluster": cluster})
-        state, now = ClusterState(settings.failure_timeout), time.monotonic()
-        for token in await storage.read("token/", TokenRecord):
-            state.apply(f"token/{token.digest}", token, now)
-        for node in await storage.read("node/", NodeRecord):
-            state.apply(f"node/{node.id}", node, now + settings.grace_period)
-        for deployment in await storage.read("deployment/", DeploymentRecord):
-            state.apply(f"deployment/{deployment.spec['name']}", deployment, now)
-        for record in await storage.read("set/", SetRecord):
-            state.apply(f"set/{record.name}", record, now)
-        for version in await storage.read("version/", Version):
-            state.apply(f"version/{version.id}", version, now)
-        return cls(storage, cluster, state)
+        records["cluster"] = cluster.SerializeToString()
+        await storage.write({"cluster": records["cluster"]})
+        state, events = ClusterState(settings, now := time.monotonic()), []
+        for key, data in records.items():
+            if (kind := key.partition("/")[0]) == "event":
+                events.append(Event.FromString(data))
+            else:
+                state.apply(key, _KINDS[kind].FromString(data), now + settings.grace_period * (kind == "node"))
+        return cls(storage, state, events)
 
     async def change(self, decide: Callable[[], Changes]) -> None:
         """No other change comes between `decide` and its effect. A caller that leaves cannot cut it in half."""
@@ -54,12 +67,29 @@ class Ledger:
         async def commit() -> None:
             async with self._writing:
                 if changes := decide():
-                    await self._storage.write(changes)
+                    await self._storage.write(_serialised(changes))
                     for key, record in changes.items():
                         self.state.apply(key, record, time.monotonic())
                     self.announce(store=True)
 
         await asyncio.shield(commit())
+
+    async def note(self, changes: Changes) -> None:
+        """Store records that are no part of the state."""
+
+        async def commit() -> None:
+            async with self._writing:
+                await self._storage.write(_serialised(changes))
+
+        await asyncio.shield(commit())
+
+    async def records(self) -> dict[str, bytes]:
+        async with self._writing:
+            return await self._storage.read()
+
+    async def close(self) -> None:
+        """Wait for the write under way, and allow no other."""
+        await self._writing.acquire()
 
     @property
     def next_change(self) -> asyncio.Event:
@@ -70,6 +100,10 @@ class Ledger:
         self.store_changes += store
         self._changed.set()
         self._changed = asyncio.Event()
+
+
+def _serialised(changes: Changes) -> dict[str, bytes | None]:
+    return {key: None if record is None else record.SerializeToString() for key, record in changes.items()}
 
 
 def _new_cluster() -> ClusterRecord:

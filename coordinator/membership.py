@@ -20,7 +20,6 @@ from tensorherd.v1.node_pb2 import (
     JoinReply,
     JoinRequest,
     RenewRequest,
-    ShardAssignment,
 )
 from tensorherd.v1.state_pb2 import NodeRecord
 from tensorherd.v1.store_pb2 import Directory
@@ -40,11 +39,11 @@ class Membership:
     def __init__(self, ledger: Ledger, access: Access, settings: CoordinatorSettings) -> None:
         self._ledger, self._state, self._access, self._settings = ledger, ledger.state, access, settings
         self._attachments: dict[str, _Attachment] = {}
-        self._assigned: Mapping[str, Mapping[str, ShardAssignment]] = {}
-        self._counter = 0
+        self._assigned: Mapping[str, Assignment] = {}
+        self._counter, self._coordinators = 0, list[str]()
         self._directory: Directory | None = None
 
-    def assign(self, shards: Mapping[str, Mapping[str, ShardAssignment]]) -> None:
+    def assign(self, shards: Mapping[str, Assignment]) -> None:
         """Send each worker its whole assignment, if that has changed."""
         changed = {key for key in {*shards, *self._assigned} if shards.get(key) != self._assigned.get(key)}
         self._assigned, self._counter = shards, self._counter + bool(changed)
@@ -55,8 +54,16 @@ class Membership:
     def publish(self, directory: Directory) -> None:
         if directory != self._directory:
             self._directory = directory
-            for attachment in self._attachments.values():
-                attachment.wake.set()
+            self._wake_all()
+
+    def name_coordinators(self, addresses: list[str]) -> None:
+        if addresses != self._coordinators:
+            self._coordinators = addresses
+            self._wake_all()
+
+    def _wake_all(self) -> None:
+        for attachment in self._attachments.values():
+            attachment.wake.set()
 
     async def Join(self, request: JoinRequest, _: Context) -> JoinReply:
         key, token = proven_key(request.signing_request), self._access.mint()
@@ -89,7 +96,6 @@ class Membership:
         await self._outlast_other_run(node_id, first.run)
         attachment = self._attachments[node_id] = _Attachment(first.run)
         self._hear(node_id, first)
-        log.info("the worker %s is connected from %s", self._state.node_name(node_id), first.host)
         listening = asyncio.create_task(self._listen(node_id, attachment, heartbeats))
         listening.add_done_callback(lambda _: attachment.wake.set())
         sent = None
@@ -99,16 +105,18 @@ class Membership:
                 epoch = Epoch(cluster=self._ledger.authority.pin.hex(), term=self._ledger.term, counter=self._counter)
                 interval = self._settings.heartbeat_interval
                 news, sent = self._directory if self._directory is not sent else None, self._directory
-                shards = self._assigned.get(node_id)
-                yield Assignment(epoch=epoch, shards=shards, heartbeat_seconds=interval, directory=news)
+                assignment = Assignment(
+                    epoch=epoch, heartbeat_seconds=interval, directory=news, coordinators=self._coordinators
+                )
+                assignment.MergeFrom(self._assigned.get(node_id) or Assignment())
+                yield assignment
                 await attachment.wake.wait()
         finally:
             listening.cancel()
             if self._attachments.get(node_id) is attachment:
                 del self._attachments[node_id]
                 if node_id in self._state.nodes:
-                    log.warning("the worker %s is offline", self._state.node_name(node_id))
-                    self._state.nodes[node_id].connected = False
+                    self._state.disconnect(node_id, time.monotonic())
                     self._ledger.announce()
 
     async def _outlast_other_run(self, node_id: str, run: str) -> None:
@@ -144,4 +152,5 @@ class Membership:
 
 def _gist(heartbeat: Heartbeat) -> object:
     """The part of a heartbeat whose change calls for action at once."""
-    return len(heartbeat.devices), {key: (report.state, report.port) for key, report in heartbeat.shards.items()}
+    shards = {key: (each.state, each.port, each.loaded, each.crashes) for key, each in heartbeat.shards.items()}
+    return len(heartbeat.devices), heartbeat.stopping, shards

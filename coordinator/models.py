@@ -1,18 +1,28 @@
-"""Turns the name of a model into a version in the catalog, and leases it."""
+"""Turns the name of a model into a version in the catalog, leases it, and finds who holds it."""
 
+import asyncio
 import contextlib
 import copy
 import secrets
 import time
-from collections.abc import AsyncIterator, Collection, Iterator
+from collections.abc import AsyncIterator, Collection, Iterator, Sequence
+
+import numpy as np
 
 from tensorherd.coordinator.catalog import find_cached, find_stored, versions_of
 from tensorherd.coordinator.ledger import Changes, Ledger
-from tensorherd.coordinator.state import Lease
+from tensorherd.coordinator.mending import Held, units
+from tensorherd.coordinator.moves import usable_nodes
+from tensorherd.coordinator.state import Lease, Node
 from tensorherd.coordinator.workers import Workers
-from tensorherd.errors import DoesNotFit, NeedsUpload
-from tensorherd.v1.store_pb2 import Version
-from tensorherd.weights.names import HERD, SHARE
+from tensorherd.errors import DoesNotFit, NeedsUpload, NotFound, TensorherdError
+from tensorherd.specs import DeploymentSpec
+from tensorherd.v1.model_pb2 import ModelProfile
+from tensorherd.v1.state_pb2 import PlacedShard
+from tensorherd.v1.store_pb2 import FillRequest, Version
+from tensorherd.weights.names import HERD, SHARE, is_on_hub
+
+SURVEYED, SURVEY_SECONDS = 32, 1
 
 
 class Models:
@@ -46,12 +56,55 @@ class Models:
             assert lease.version
             yield lease.version
 
+    @contextlib.asynccontextmanager
+    async def profiled(self, spec: DeploymentSpec) -> AsyncIterator[ModelProfile]:
+        """A spec's model as it is now, proved by a worker that may run it."""
+        if not (nodes := usable_nodes(self._state, spec, time.monotonic())):
+            raise DoesNotFit(f"no worker is available for {spec.name}; start one with `tensorherd worker --join TOKEN`")
+        async with self.reading(spec.model, spec.nodes) as version:
+            known = (each.record.wanted.profile for each in self._state.deployments.values())
+            profile = next((each for each in known if each.model == version.model), None)
+            yield profile or await self.workers.profile(version.model, nodes[0])
+
+    async def held(self, profile: ModelProfile, nodes: Sequence[Node]) -> Held:
+        """A worker that is slow to answer is taken to hold nothing."""
+        found = {}
+
+        async def ask(node: Node) -> None:
+            with contextlib.suppress(TensorherdError, TimeoutError):
+                async with asyncio.timeout(SURVEY_SECONDS):
+                    bits = np.unpackbits(np.frombuffer(await self.workers.survey(profile.model, node), np.uint8))
+                shares = []
+                for unit in units(profile):
+                    runs = list(zip(unit.chunks[::2], unit.chunks[1::2], strict=True))
+                    shares.append(sum(int(bits[a:b].sum()) for a, b in runs) / max(sum(b - a for a, b in runs), 1))
+                found[node.record.id] = np.array(shares)
+
+        await asyncio.gather(*map(ask, nodes[:SURVEYED]))
+        return found
+
+    async def prefetch(self, profile: ModelProfile, shards: Sequence[PlacedShard]) -> None:
+        async def fill(shard: PlacedShard) -> None:
+            ends = [profile.embedding] * (shard.first_layer == 0) + [profile.head] * (
+                shard.end_layer == len(profile.layers)
+            )
+            needed = (*ends, profile.shared, *profile.layers[shard.first_layer : shard.end_layer])
+            request = FillRequest(model=profile.model, chunks=[bound for unit in needed for bound in unit.chunks])
+            await self.workers.fill(request, self._state.nodes[shard.node], lambda _: None)
+
+        await asyncio.gather(*map(fill, shards))
+
     async def _pin(self, model: str, preferred: Collection[str], lease: Lease) -> None:
         nodes = sorted(self._state.live_nodes(time.monotonic()), key=lambda node: node.record.name not in preferred)
         if not nodes:
             raise DoesNotFit("no worker is available; start one with `tensorherd worker --join TOKEN`")
         try:
             pinned, node = await self.workers.locate(model, nodes, preferred)
+        except NotFound as error:
+            if not is_on_hub(model):
+                raise
+            stored = f" Did you mean {HERD}{model}?" * bool(versions_of(self._state, HERD + model.partition("@")[0]))
+            raise NotFound(f"{error} Nor is it a path on the caller's machine.{stored}") from None
         except NeedsUpload:
             lease.version = find_cached(self._state, model)
             if lease.version is None:

@@ -1,6 +1,5 @@
 """Finds what the cluster has free, and plans a deployment's missing replicas into it."""
 
-import secrets
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
@@ -26,23 +25,10 @@ def planned_bytes(shards: Iterable[PlacedShard]) -> Counter[tuple[str, str]]:
     return totals
 
 
-def eligible_nodes(state: ClusterState, spec: DeploymentSpec, now: float) -> list[Node]:
-    nodes = [
-        node
-        for node in state.live_nodes(now)
-        if node.heartbeat.devices and (not spec.nodes or node.record.name in spec.nodes)
-    ]
-    if not nodes:
-        raise DoesNotFit(
-            f"no serving worker is available for {spec.name}; start one with `tensorherd worker --join TOKEN`"
-        )
-    return nodes
-
-
-def offers(state: ClusterState, nodes: Iterable[Node], replaced: Collection[Placement]) -> list[Offer]:
+def offers(state: ClusterState, nodes: Iterable[Node], replaced: Collection[PlacedShard]) -> list[Offer]:
     """The memory of the `replaced` counts as free, since they stop before their successors start."""
-    planned = planned_bytes(state.placed_shards())
-    freed = planned_bytes(shard for placement in replaced for shard in placement.shards)
+    planned = planned_bytes(shard for shard in state.placed_shards() if shard.id not in state.crowded)
+    freed = planned_bytes(shard for shard in replaced if shard.id not in state.crowded)
     devices = [(node, device) for node in nodes for device in node.heartbeat.devices]
     alike = defaultdict(list)
     for _, device in devices:
@@ -92,7 +78,7 @@ def _place(
                 placement = plan(profile, spec, free)
             except DoesNotFit as error:
                 raise DoesNotFit(f"{len(placements)} of {spec.replicas} replicas fit. For one more: {error}") from None
-        placement.id, used = secrets.token_hex(8), planned_bytes(placement.shards)
+        used = planned_bytes(placement.shards)
         free = [replace(offer, free_bytes=offer.free_bytes - used[offer.node_id, offer.device]) for offer in free]
         placements.append(placement)
     return placements

@@ -5,6 +5,7 @@ Among sets of devices, the one that takes a token through all its stages soonest
 """
 
 import itertools
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -49,6 +50,19 @@ def cheapest_cut(tables: Sequence[Table], combine: Callable[[Table, Table], Tabl
     return float(best[-1]), bounds[::-1]
 
 
+def placed(offer: Offer, costs: Costs, span: tuple[int, int], kv_tokens: int) -> PlacedShard:
+    return PlacedShard(
+        id=secrets.token_hex(8),
+        node=offer.node_id,
+        device=offer.device,
+        dtype=costs.dtype,
+        first_layer=span[0],
+        end_layer=span[1],
+        memory_bytes=int(costs.memory(kv_tokens)[span]),
+        seconds=costs.seconds(offer)[span],
+    )
+
+
 def plan(profile: ModelProfile, spec: DeploymentSpec, offers: Sequence[Offer]) -> Placement:
     """Return the fastest placement that fits, or raise `DoesNotFit` with the shortfall."""
     if spec.stages and spec.stages > len(profile.layers):
@@ -58,7 +72,9 @@ def plan(profile: ModelProfile, spec: DeploymentSpec, offers: Sequence[Offer]) -
             f"max_context is {spec.max_context}, but the most for {spec.model} is {profile.max_context}"
         )
     if len(offers) < (spec.stages or 1):
-        have = ", ".join(map(str, offers)) or "none"
+        if not offers:
+            raise DoesNotFit(f"no worker is available for {spec.name}; start one with `tensorherd worker --join TOKEN`")
+        have = ", ".join(map(str, offers))
         raise DoesNotFit(
             f"{spec.name} needs a device for each of {spec.stages or 1} stages; available: {have}. Add a worker."
         )
@@ -95,7 +111,8 @@ class _Search:
             key=lambda layout: (len({stage.offer.node_id for stage in layout[1]}), len(layout[1]), layout[0]),
         )
         kv_tokens = self._kv_tokens(stages)
-        return Placement(shards=[self._placed(stage, kv_tokens) for stage in stages], kv_tokens=kv_tokens)
+        shards = [placed(each.offer, self._costs[each.offer], (each.first, each.end), kv_tokens) for each in stages]
+        return Placement(id=secrets.token_hex(4), shards=shards, kv_tokens=kv_tokens)
 
     def _orders(self, count: int) -> Iterator[tuple[Offer, ...]]:
         """In a large cluster, only the roomiest devices among the fastest few, for several meanings of "few"."""
@@ -132,17 +149,6 @@ class _Search:
                 left = stage.offer.free_bytes - self._memory[stage.offer][stage.first, stage.end]
                 tokens = min(tokens, self._least_kv + int(left / 2 / each) // PAGE_TOKENS * PAGE_TOKENS)
         return tokens
-
-    def _placed(self, stage: Stage, kv_tokens: int) -> PlacedShard:
-        costs = self._costs[stage.offer]
-        return PlacedShard(
-            node=stage.offer.node_id,
-            device=stage.offer.device,
-            dtype=costs.dtype,
-            first_layer=stage.first,
-            end_layer=stage.end,
-            memory_bytes=int(costs.memory(kv_tokens)[stage.first, stage.end]),
-        )
 
     def _shortfall(self) -> DoesNotFit:
         roomiest = sorted(self._fastest, key=lambda offer: -offer.free_bytes)

@@ -1,88 +1,200 @@
-"""Desired state + observed state + now → what to change, and what each worker should run."""
+"""Desired state + observed state + now → the next step for each deployment."""
 
-from collections import defaultdict
+import copy
+import enum
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorherd.coordinator.state import ClusterState, Deployment, context_for, shard_id
+from tensorherd.coordinator.faults import faults, is_settled, lasting_faults, problem, shard_problem, shun
+from tensorherd.coordinator.state import ClusterState, Deployment, shards_of
 from tensorherd.states import NodeState
+from tensorherd.store.manifest import identify
 from tensorherd.v1.model_pb2 import Error
-from tensorherd.v1.node_pb2 import Peer, ShardAssignment
-from tensorherd.v1.state_pb2 import Placement
+from tensorherd.v1.state_pb2 import DeploymentRecord, Placement
+from tensorherd.weights.names import version_name
+
+STOPPING_SECONDS = 10
+"""How long a plan waits for shards that are no longer assigned to give their memory back."""
 
 
 @dataclass(frozen=True)
-class Place:
-    """Plan the replicas that are missing, in place of those that are lost."""
+class Edit:
+    """Store this in place of the deployment's record."""
 
-    deployment: Deployment
+    record: DeploymentRecord
+    event: str = ""
+
+
+class Goal(enum.Enum):
+    ADD = "place the replicas that are missing"
+    MEND = "place a replica's lost layers elsewhere"
+    EVACUATE = "move a replica off the workers that are draining"
+    IMPROVE = "move a replica, if another layout is clearly better"
 
 
 @dataclass(frozen=True)
-class MarkServed:
-    deployment: Deployment
+class Plan:
+    """Needs the planner, which runs off the loop."""
+
+    goal: Goal
+    replica: str = ""
 
 
-@dataclass(frozen=True)
-class Abandon:
-    """A deployment that has never served has failed, and gives up its devices."""
-
-    deployment: Deployment
-    error: Error
-
-
-Action = Place | MarkServed | Abandon
-
-
-def intact(state: ClusterState, deployment: Deployment, now: float) -> list[Placement]:
-    """The replicas that have lost no host, and no device or budget on one."""
-    return [each for each in deployment.record.replicas if not state.loss(each, now)]
+def reconcile(state: ClusterState, deployment: Deployment, now: float) -> Edit | Plan | None:
+    if deployment.record.HasField("failure"):
+        return None
+    edit = next(_edits(state, deployment, now), None)
+    plans = [] if edit else list(_plans(state, deployment, now))
+    if not edit:
+        needed = {plan.replica for plan in plans if plan.goal is not Goal.IMPROVE}
+        deployment.setbacks = {key: each for key, each in deployment.setbacks.items() if key in needed}
+    due = (plan for plan in plans if (back := deployment.setbacks.get(plan.replica)) is None or now >= back.retry_at)
+    plan = next(due, None)
+    return edit or (plan if plan and _may_plan(state, deployment, now) else None)
 
 
-def reconcile(state: ClusterState, now: float) -> Iterator[Action]:
-    for deployment in state.deployments.values():
-        record = deployment.record
-        if record.HasField("failure"):
+def edited(record: DeploymentRecord, replica: str) -> tuple[DeploymentRecord, Placement]:
+    """A copy of a record, and one of its replicas to change."""
+    changed = copy.copy(record)
+    return changed, next(each for each in changed.replicas if each.id == replica)
+
+
+def give_up(record: DeploymentRecord, error: Error) -> Edit:
+    """A first deployment fails and frees its devices. An update turns into one back to what served before."""
+    changed = copy.copy(record)
+    if not record.served:
+        changed.failure.CopyFrom(error)
+        del changed.replicas[:]
+        return Edit(changed, f"failed: {error.message}")
+    changed.update_failure.CopyFrom(error)
+    changed.wanted.CopyFrom(record.previous)
+    changed.previous.CopyFrom(record.wanted)
+    return Edit(changed, f"the update failed, and is being rolled back: {error.message}")
+
+
+def may_give_up(record: DeploymentRecord) -> bool:
+    return not record.served or (record.HasField("previous") and not record.HasField("update_failure"))
+
+
+def layout_text(state: ClusterState, placement: Placement) -> str:
+    return ", ".join(f"{s.first_layer}-{s.end_layer - 1} on {state.node_name(s.node)}" for s in placement.shards)
+
+
+def _edits(state: ClusterState, deployment: Deployment, now: float) -> Iterator[Edit]:
+    record, wanted = deployment.record, deployment.spec.replicas
+    for placement in record.replicas:
+        yield from _replica_edits(state, deployment, placement, now)
+    active = [each for each in record.replicas if not each.retiring]
+    current = [each for each in active if deployment.is_current(each)]
+    old, proven = [each for each in active if not deployment.is_current(each)], sum(each.proven for each in current)
+    spare = [each for each in old if not each.proven] or (old if len(old) + proven > wanted else [])
+    if spare := spare or (current if len(current) > wanted else []):
+        least = min(spare, key=lambda each: (each.proven, state.is_ready(each, now), state.route(each).under_way))
+        changed, placement = edited(record, least.id)
+        placement.retiring = True
+        yield Edit(changed, f"replica {least.id} is no longer needed, and finishes its requests")
+    changed = copy.copy(record)
+    if not record.served and proven >= wanted:
+        changed.served = True
+        yield Edit(changed, f"is ready, with {version_name(record.wanted.profile.model)}")
+    rolled_back = record.HasField("update_failure") and (proven >= wanted or deployment.lack)
+    if record.HasField("previous") and len(current) == len(record.replicas) and (proven >= wanted or rolled_back):
+        changed.ClearField("previous")
+        done = "is rolled back to" if rolled_back else "is updated, and runs"
+        yield Edit(changed, f"{done} {version_name(record.wanted.profile.model)}")
+
+
+def _replica_edits(state: ClusterState, deployment: Deployment, placement: Placement, now: float) -> Iterator[Edit]:
+    record, route = deployment.record, state.route(placement)
+    if placement.retiring and not route.under_way and not _is_awaited(state, deployment, placement, now):
+        changed, gone = edited(record, placement.id)
+        changed.replicas.remove(gone)
+        yield Edit(changed, f"replica {placement.id} is stopped")
+    if not placement.proven:
+        # Once it has served, a lost host is mended as ever. Only the new shards' own faults speak against an update.
+        error = (shard_problem if record.served else problem)(state, placement, now)
+        if error and deployment.is_current(placement) and may_give_up(record):
+            yield give_up(record, error)
+        if route.verified:
+            changed, own = edited(record, placement.id)
+            own.proven = True
+            yield Edit(changed)
+    if placement.HasField("successor"):
+        successor, (changed, own) = placement.successor, edited(record, placement.id)
+        new = [shard for shard in successor.shards if shard not in placement.shards]
+        own.ClearField("successor")
+        failed = next((shard for shard in new if state.report(shard).crashes), None)
+        leaving = any(shard.node in state.nodes and state.nodes[shard.node].is_leaving for shard in new)
+        if failed:
+            shun(state, deployment, frozenset([failed.node]), now)
+        if failed or leaving or any(faults(state, successor, now)):
+            yield Edit(changed, f"replica {placement.id} does not move after all, since its new layout has a fault")
+        if all(state.is_live(shard.node, now) and state.report(shard).loaded for shard in new):
+            take_layout(own, successor)
+            yield Edit(changed, f"replica {placement.id} has moved: layers {layout_text(state, successor)}")
+
+
+def take_layout(placement: Placement, layout: Placement) -> None:
+    shards = [copy.copy(shard) for shard in layout.shards]
+    placement.kv_tokens = layout.kv_tokens
+    placement.ClearField("successor")
+    del placement.shards[:]
+    placement.shards.extend(shards)
+
+
+def _is_awaited(state: ClusterState, deployment: Deployment, placement: Placement, now: float) -> bool:
+    """The last replica of some weights stays for the answers that they began, also across a coordinator's restart."""
+    manifest = deployment.revision(placement).profile.model.manifest
+    others = (each for each in deployment.record.replicas if each.id != placement.id and not each.retiring)
+    if not placement.proven or any(deployment.revision(each).profile.model.manifest == manifest for each in others):
+        return False
+    return deployment.awaited[identify(manifest)] > 0 or now - state.started_at < state.settings.failure_timeout
+
+
+def _plans(state: ClusterState, deployment: Deployment, now: float) -> Iterator[Plan]:
+    record, calm = deployment.record, []
+    for placement in record.replicas if record.served else ():
+        if placement.HasField("successor"):
             continue
-        if record.replicas and not record.served:
-            if problem := next(filter(None, (state.problem(each, now) for each in record.replicas)), None):
-                yield Abandon(deployment, problem)
-            elif all(state.is_ready(each, now) for each in record.replicas):
-                yield MarkServed(deployment)
-        elif len(intact(state, deployment, now)) < deployment.spec.replicas and _may_plan(state, deployment, now):
-            yield Place(deployment)
+        if lasting_faults(state, deployment, placement, now):
+            if not placement.retiring or _is_awaited(state, deployment, placement, now):
+                yield Plan(Goal.MEND, placement.id)
+        elif placement.retiring:
+            continue
+        elif any(state.nodes[shard.node].is_leaving for shard in placement.shards):
+            yield Plan(Goal.EVACUATE, placement.id)
+        elif state.is_ready(placement, now):
+            calm.append(placement)
+    current = [each for each in record.replicas if deployment.is_current(each) and not each.retiring]
+    # An update goes one replica at a time, and waits for the memory of one that is retiring.
+    waits = record.HasField("previous") and any(each.retiring or not each.proven for each in record.replicas)
+    if len(current) < deployment.spec.replicas and not (waits and len(current) < len(record.replicas)):
+        yield Plan(Goal.ADD)
+    if len(calm) == len(record.replicas) and not record.HasField("previous") and deployment.spec.recovery != "manual":
+        seen = roster(state, deployment, now) if calm else None
+        yield from (Plan(Goal.IMPROVE, each.id) for each in calm if deployment.considered.get(each.id) != seen)
+
+
+def roster(state: ClusterState, deployment: Deployment, now: float) -> object:
+    """Changes when a better layout may have become possible."""
+    settled = [
+        key
+        for key, node in state.nodes.items()
+        if state.is_live(key, now) and not node.is_leaving and node.heartbeat.devices and is_settled(state, node, now)
+    ]
+    shunned = [nodes for nodes, (until, _) in deployment.shunned.items() if until > now]
+    return hash((*settled, *shunned, *(shard.id for shard in state.placed_shards())))
 
 
 def _may_plan(state: ClusterState, deployment: Deployment, now: float) -> bool:
-    """A plan waits for a worker that is measuring its devices, or has not been heard from yet."""
-    return now >= deployment.plan_after and not any(
-        not node.heartbeat.devices
-        and "serve" in (node.heartbeat.roles or ["serve"])
-        and state.node_state(key, now) != NodeState.FAILED
-        for key, node in state.nodes.items()
-    )
-
-
-def assignments(state: ClusterState) -> dict[str, dict[str, ShardAssignment]]:
-    """The shards of each node that has any."""
-    shards: dict[str, dict[str, ShardAssignment]] = defaultdict(dict)
-    for deployment, placement in state.placements():
-        profile, stages = deployment.record.profile, len(placement.shards)
-        for stage, shard in enumerate(placement.shards):
-            assignment = shards[shard.node][shard_id(placement, stage)] = ShardAssignment(
-                spec=deployment.record.spec,
-                model=profile.model,
-                proved_with=profile.proved_with,
-                replica=placement.id,
-                stage=stage,
-                stages=stages,
-                device=shard.device,
-                dtype=shard.dtype,
-                first_layer=shard.first_layer,
-                end_layer=shard.end_layer,
-                kv_tokens=placement.kv_tokens,
-                previous=Peer(id=placement.shards[stage - 1].node) if stages > 1 else None,
-                next=state.peer(placement, (stage + 1) % stages) if stages > 1 else None,
-            )
-            assignment.spec["max_context"] = context_for(deployment.spec, profile)
-    return shards
+    """A plan waits for workers not yet heard from, and a first plan for those that are measuring their devices."""
+    assigned = {shard.id for _, placement in state.placements() for shard in shards_of(placement)}
+    for key, node in state.nodes.items():
+        beat = node.heartbeat
+        measuring = "serve" in beat.roles and not beat.devices and not deployment.record.served
+        if (measuring or not beat.roles) and state.node_state(key, now) != NodeState.FAILED:
+            return False
+        stopping = beat.shards and not assigned.issuperset(beat.shards) and state.is_live(key, now)
+        if stopping and now - deployment.changed_at < STOPPING_SECONDS and now - node.heard_at < 1:
+            return False
+    return True

@@ -1,134 +1,237 @@
-"""Picks a replica for each request, and relays its tokens."""
+"""Picks a replica for each request, relays its tokens, and carries it over to another when that one fails."""
 
 import asyncio
-import itertools
+import contextlib
+import math
+import random
 import time
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
-import grpc
-
+from tensorherd.coordinator.assignments import is_stranded
+from tensorherd.coordinator.balancing import Candidate, choose
+from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.ledger import Ledger
-from tensorherd.coordinator.state import Route
+from tensorherd.coordinator.session import Interrupted, Session
+from tensorherd.coordinator.state import Deployment
 from tensorherd.coordinator.views import condition
-from tensorherd.errors import TensorherdError, Unavailable, look_up
+from tensorherd.errors import InvalidRequest, NotFound, Overloaded, TensorherdError, Unavailable, look_up
+from tensorherd.retries import Budget, note_delivered
 from tensorherd.sampling import check_sampling
-from tensorherd.settings import CoordinatorSettings
-from tensorherd.states import DeploymentState
-from tensorherd.tasks import run_together, wait_for_event
+from tensorherd.store.manifest import identify
+from tensorherd.tasks import wait_for_event
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
-from tensorherd.v1.shard_pb2 import Answer, Order
-from tensorherd.v1.shard_pb2_grpc import ReplicaStub
 from tensorherd.wire.certificates import Credentials
-from tensorherd.wire.dialer import Dialer
-from tensorherd.wire.link import PURPOSE_KEY, Stream
-from tensorherd.wire.status import from_message, to_message
+
+CRASHES = 3
+"""Under one request, with no token in between, after which it is taken for their cause."""
+POLL_SECONDS = 0.25
 
 
-class _Session:
-    """One stream to a replica's first stage, which all its requests share."""
+@dataclass
+class _Traffic:
+    """Of one deployment."""
 
-    def __init__(self, replica: str, dialer: Dialer, connect_timeout: float) -> None:
-        self._replica, self.dialer, self._connect_timeout = replica, dialer, connect_timeout
-        self._ids = itertools.count()
-        self._orders: asyncio.Queue[Order] = asyncio.Queue()
-        self.requests: dict[int, asyncio.Queue[Answer]] = {}
-        self.ready_at = time.monotonic()
-        self.task = asyncio.create_task(dialer.run(self._open))
+    budget: Budget = field(default_factory=Budget)
+    probation: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Requests that were there at a crash go again one at a time, so that a second crash shows which is to blame."""
+    waiting: int = 0
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Piece, None]:
-        number, answers, finished = next(self._ids), asyncio.Queue[Answer](), False
-        self.requests[number] = answers
-        self._orders.put_nowait(Order(id=number, request=request))
-        try:
-            while not finished:
-                answer = await answers.get()
-                if answer.HasField("error"):
-                    raise from_message(answer.error)
-                finished = bool(answer.piece.finish_reason)
-                yield answer.piece
-        finally:
-            del self.requests[number]
-            if not finished:
-                self._orders.put_nowait(Order(id=number))
 
-    def fail(self, error: TensorherdError) -> None:
-        for answers in self.requests.values():
-            answers.put_nowait(Answer(error=to_message(error)))
-
-    async def _open(self, channel: grpc.aio.Channel) -> Callable[[], Awaitable[None]]:
-        stream = Stream(ReplicaStub(channel).Serve(metadata=((PURPOSE_KEY, self._replica),)), "it")
-        await stream.accepted(self._connect_timeout)
-        self._orders = asyncio.Queue()
-
-        async def send() -> None:
-            while True:
-                await stream.write(await self._orders.get())
-
-        async def relay() -> None:
-            while True:
-                for answer in (await stream.read()).answers:
-                    if answer.id in self.requests:
-                        self.requests[answer.id].put_nowait(answer)
-
-        async def use() -> None:
-            try:
-                await run_together(relay(), send())
-            except TensorherdError:
-                self.fail(Unavailable("the replica's first stage was lost in mid-answer; try again"))
-                raise
-
-        return use
+@dataclass
+class _Call:
+    deployment: Deployment
+    request: GenerateRequest
+    key: str
+    stalled_since: float
+    """Since when it has had no token for want of a replica. Time in a replica's queue does not count."""
+    retries: int = 0
+    crashes: int = 0
+    """Both count since its last token."""
+    avoided: set[Session] = field(default_factory=set)
 
 
 class Router:
-    def __init__(self, ledger: Ledger, settings: CoordinatorSettings, credentials: Callable[[], Credentials]) -> None:
-        self._ledger, self._settings, self._credentials = ledger, settings, credentials
-        self._sessions: dict[str, _Session] = {}
+    def __init__(self, ledger: Ledger, events: Events, credentials: Callable[[], Credentials]) -> None:
+        self._ledger, self._state, self._events, self._credentials = ledger, ledger.state, events, credentials
+        self._sessions: dict[str, Session] = {}
+        self._traffic = WeakKeyDictionary[Deployment, _Traffic]()
 
-    async def generate(self, request: GenerateRequest) -> AsyncGenerator[Piece, None]:
-        """Wait for a replica, and return the answer's pieces. The caller closes them."""
+    async def generate(self, request: GenerateRequest, address: str) -> AsyncGenerator[Piece, None]:
         check_sampling(request.sampling)
-        state, deadline = self._ledger.state, time.monotonic() + self._settings.route_timeout
+        deployment = look_up("deployment", request.deployment, self._state.deployments)
+        traffic, sticky = self._traffic.setdefault(deployment, _Traffic()), deployment.spec.sticky
+        key = "" if sticky == "off" else request.session or address * (sticky == "address")
+        call, first = _Call(deployment, request, key, time.monotonic()), True
+        traffic.budget.earn(deployment.spec.retry_budget)
         while True:
-            changed, now = self._ledger.next_change, time.monotonic()
-            deployment = look_up("deployment", request.deployment, state.deployments)
-            if ready := [self._sessions[each.id] for each in deployment.record.replicas if state.is_ready(each, now)]:
-                return min(ready, key=lambda session: len(session.requests)).generate(request)
-            shown, reason = condition(state, deployment, now)
-            if now >= deadline or shown == DeploymentState.FAILED or deployment.lack:
-                raise Unavailable(f"{request.deployment} is not ready ({shown}){f': {reason}' * bool(reason)}")
-            await wait_for_event(changed, deadline - now)
+            async with contextlib.AsyncExitStack() as probation:
+                with self._waiting(call):
+                    if call.retries:
+                        await asyncio.sleep(deployment.spec.backoff.delay(call.retries, random.random()))
+                    if call.crashes:
+                        await probation.enter_async_context(traffic.probation)
+                    session = await self._choose(call)
+                if first:
+                    call.stalled_since, first = math.inf, False
+                try:
+                    async with contextlib.aclosing(self._attempt(call, session)) as pieces:
+                        async for piece in pieces:
+                            if call.crashes:
+                                await probation.aclose()
+                            call.stalled_since, call.retries, call.crashes = math.inf, 0, 0
+                            note_delivered(request, piece)
+                            yield piece
+                    return
+                except (Interrupted, TensorherdError) as error:
+                    self._allow_retry(call, session, error)
 
     def follow(self, now: float) -> None:
-        """Keep a session to each replica that is placed, and end the requests that one can no longer answer."""
-        state = self._ledger.state
-        placed = {placement.id: (deployment, placement) for deployment, placement in state.placements()}
+        """Keep a session to each replica that is placed, and take its requests from one that cannot answer them."""
+        state, placed = self._state, {placement.id: (d, placement) for d, placement in self._state.placements()}
         for replica in self._sessions.keys() - placed.keys():
-            self._close(replica, "the deployment was removed, or moved off a lost worker, in mid-answer")
+            self._sessions.pop(replica).close("its replica was stopped")
         for replica, (deployment, placement) in placed.items():
-            session = self._sessions.get(replica) or self._start(replica)
-            session.dialer.aim(state.peer(placement, 0))
-            if state.is_ready(placement, now):
-                session.ready_at = now
-            elif session.requests and (deployment.lack or now - session.ready_at > self._settings.route_timeout):
-                session.fail(Unavailable(f"{deployment.spec.name} stopped: {condition(state, deployment, now)[1]}"))
+            if replica not in self._sessions:
+                self._sessions[replica] = Session(self._ledger, deployment, placement, self._credentials)
+            session, crashes = self._sessions[replica], {s.id: state.report(s).crashes for s in placement.shards}
+            crashed = any(count > session.crashes.get(shard, count) for shard, count in crashes.items())
+            session.placement, session.crashes = placement, crashes
+            session.dialer.aim(state.peer(placement.shards[0]))
+            session.route.connected &= session.dialer.connected
+            if crashed or not state.is_ready(placement, now):
+                absent = not all(state.is_live(shard.node, now) for shard in placement.shards)
+                session.interrupt(condition(state, deployment, now)[1] or "a shard stopped", crashed=crashed or absent)
+        for session in self._sessions.values():
+            if session.route.under_way and not session.route.health.healthy:
+                others = self._ready(session.deployment, self._weights(session), now)
+                overdue = now - session.answered_at > session.deployment.spec.retry_deadline
+                if overdue or any(other.route.health.healthy for other in others):
+                    session.interrupt("its replica fails its health checks", crashed=False)
 
     def close(self) -> None:
-        for replica in list(self._sessions):
-            self._close(replica, "the coordinator is stopping")
+        while self._sessions:
+            self._sessions.popitem()[1].close("the coordinator is stopping")
 
-    def _start(self, replica: str) -> _Session:
-        def changed() -> None:
-            route = Route(dialer.connected, to_message(dialer.problem) if dialer.problem else None)
-            self._ledger.state.routes[replica] = route
-            self._ledger.announce()
+    async def _attempt(self, call: _Call, session: Session) -> AsyncGenerator[Piece, None]:
+        start = time.monotonic()
+        async with contextlib.aclosing(session.generate(call.request)) as pieces:
+            async for piece in pieces:
+                if start:
+                    seconds, start, lately = time.monotonic() - start, 0, session.response_seconds
+                    session.response_seconds = lately + (seconds - lately) / 4 if lately else seconds
+                    call.avoided.clear()
+                if piece.finish_reason:
+                    session.route.breaker.record(call.deployment.spec, time.monotonic(), succeeded=True)
+                yield piece
 
-        dialer = Dialer("the coordinator", self._settings, self._credentials, changed)
-        session = self._sessions[replica] = _Session(replica, dialer, self._settings.connect_timeout)
+    def _allow_retry(self, call: _Call, session: Session, error: Interrupted | TensorherdError) -> None:
+        """Raise unless the request may go again. Neither a caller's mistake nor a full queue is a replica's failure."""
+        deployment, name, now = call.deployment, call.deployment.spec.name, time.monotonic()
+        call.stalled_since = min(call.stalled_since, now)
+        if isinstance(error, InvalidRequest):
+            raise error
+        if isinstance(error, TensorherdError):
+            call.avoided.add(session)
+            if not isinstance(error, Overloaded):
+                session.route.breaker.record(deployment.spec, now, succeeded=False)
+            if call.avoided.issuperset(self._ready(deployment, call.request.resume.weights, now)):
+                raise error
+            if isinstance(error, Overloaded):
+                return
+        elif not error.crashed:
+            return
+        call.retries, call.crashes = call.retries + 1, call.crashes + isinstance(error, Interrupted)
+        reason = error.reason if isinstance(error, Interrupted) else str(error)
+        if call.crashes >= CRASHES:
+            self._events.add(name, f"a request is failed, since shards crashed under it {CRASHES} times")
+            raise TensorherdError(f"shards of {name} crashed under this request {CRASHES} times; last, {reason}")
+        if call.retries > 1 and not self._traffic[deployment].budget.spend():
+            raise Unavailable(f"{name} has used up its budget of retries; last, {reason}")
+
+    @contextlib.contextmanager
+    def _waiting(self, call: _Call) -> Iterator[None]:
+        traffic, awaited, weights = self._traffic[call.deployment], call.deployment.awaited, call.request.resume.weights
+        traffic.waiting += 1
+        awaited[weights] += 1
+        try:
+            yield
+        finally:
+            traffic.waiting -= 1
+            awaited -= Counter([weights])
+
+    async def _choose(self, call: _Call) -> Session:
+        deployment, weights = call.deployment, call.request.resume.weights
+        while True:
+            changed, now, spec = self._ledger.next_change, time.monotonic(), deployment.spec
+            if self._state.deployments.get(spec.name) is not deployment:
+                raise NotFound(f"{spec.name} was undeployed")
+            ready = self._ready(deployment, weights, now)
+            if ready and now - call.stalled_since <= spec.retry_deadline:
+                return self._balance(call, [each for each in ready if each not in call.avoided] or ready, now)
+            self._check_worth_waiting(call, now)
+            await wait_for_event(changed, POLL_SECONDS)
+
+    def _check_worth_waiting(self, call: _Call, now: float) -> None:
+        deployment, spec, record = call.deployment, call.deployment.spec, call.deployment.record
+        weights, (shown, reason) = call.request.resume.weights, condition(self._state, deployment, now)
+        if weights and weights not in (
+            identify(each.profile.model.manifest) for each in (record.wanted, record.previous)
+        ):
+            raise Unavailable(f"{spec.name} no longer runs the weights that began this answer")
+        if record.HasField("previous") and not deployment.setbacks and not call.retries:
+            call.stalled_since = now  # Weights are being swapped, which takes as long as it takes.
+        fresh = not weights and not call.retries
+        if record.HasField("failure") or (fresh and deployment.lack) or now - call.stalled_since > spec.retry_deadline:
+            raise Unavailable(f"{spec.name} is not ready ({shown}){f': {reason}' * bool(reason)}")
+        if fresh and self._traffic[deployment].waiting > (most := spec.replicas * (spec.max_batch + spec.max_queue)):
+            raise Overloaded(f"the queue of {spec.name} is full, at {most} requests; try again shortly")
+
+    def _weights(self, session: Session) -> bytes:
+        return identify(session.deployment.revision(session.placement).profile.model.manifest)
+
+    def _ready(self, deployment: Deployment, weights: bytes, now: float) -> list[Session]:
+        """An answer that has begun needs the same weights, and may have them from a replica that is retiring."""
+        state, found = self._state, []
+        for placement in deployment.record.replicas:
+            session = self._sessions.get(placement.id)
+            if session and placement.proven and session.placement == placement and state.is_ready(placement, now):
+                leaving = placement.retiring or is_stranded(state, deployment, placement)
+                if self._weights(session) == weights if weights else not leaving:
+                    found.append(session)
+        return found
+
+    def _balance(self, call: _Call, ready: Collection[Session], now: float) -> Session:
+        """Each preference yields if no replica meets it, so the last one is never shut out."""
+        spec = call.deployment.spec
+        for prefers in (
+            lambda each: each.route.health.healthy,
+            lambda each: each.route.breaker.admits(spec, now, each.route.under_way),
+            lambda each: not each.placement.retiring,
+        ):
+            ready = list(filter(prefers, ready)) or ready
+        sessions = {each.placement.id: each for each in sorted(ready, key=lambda each: each.chosen_at)}
+        picked = choose(list(map(self._candidate, sessions.values())), spec.balancing, call.key)
+        session = sessions[picked.id]
+        speed = 1 / max(max(shard.seconds for shard in session.placement.shards), 1e-9)
+        weight = min(spec.node_weights.get(node, 1) for node in picked.nodes) if spec.node_weights else speed
+        # A replica that was away has no claim to all that it missed.
+        floor = max(each.due - each.stride for each in sessions.values())
+        session.due, session.stride = max(session.due, floor) + 1 / weight, 1 / weight
+        session.chosen_at, session.route.requests = now, session.route.requests + 1
         return session
 
-    def _close(self, replica: str, reason: str) -> None:
-        session = self._sessions.pop(replica)
-        session.task.cancel()
-        session.fail(Unavailable(reason))
-        self._ledger.state.routes.pop(replica, None)
+    def _candidate(self, session: Session) -> Candidate:
+        shards = session.placement.shards
+        usage, nodes = self._state.report(shards[0]).usage, [self._state.nodes[shard.node] for shard in shards]
+        return Candidate(
+            id=session.placement.id,
+            nodes=tuple(node.record.name for node in nodes),
+            requests=session.route.under_way,
+            due=session.due,
+            response_seconds=session.response_seconds,
+            kv_share=usage.kv_pages_used / max(usage.kv_pages, 1),
+            host_load=max(node.heartbeat.load for node in nodes),
+        )

@@ -1,19 +1,22 @@
 """The `Cluster` and `Inference` services."""
 
-import contextlib
+import copy
 import time
 from collections.abc import AsyncIterator
 
 from google.protobuf.empty_pb2 import Empty
+from google.protobuf.json_format import MessageToDict
 
 from tensorherd.coordinator.access import GRANTS, Access
+from tensorherd.coordinator.catalog import Census
+from tensorherd.coordinator.deployments import PROGRESS_SECONDS, Deployments
+from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.router import Router
-from tensorherd.coordinator.state import Deployment, shard_id
-from tensorherd.coordinator.views import cluster_status, deployment_status
-from tensorherd.errors import AlreadyExists, NotFound, Unavailable, look_up
+from tensorherd.coordinator.state import Node, shards_of
+from tensorherd.coordinator.views import cluster_status
+from tensorherd.errors import DoesNotFit
 from tensorherd.specs import DeploymentSpec, TokenSpec
-from tensorherd.states import DeploymentState
 from tensorherd.tasks import wait_for_event
 from tensorherd.v1.cluster_pb2 import (
     ClusterStatus,
@@ -21,38 +24,37 @@ from tensorherd.v1.cluster_pb2 import (
     CreateTokenRequest,
     DeploymentStatus,
     DeployRequest,
+    Event,
+    EventsRequest,
     Named,
+    Record,
     TokenInfo,
     TokenList,
 )
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
-from tensorherd.v1.state_pb2 import DeploymentRecord
-from tensorherd.wire.compression import Compression
+from tensorherd.weights.names import describe
 from tensorherd.wire.server import Call, Context
-from tensorherd.wire.status import from_message
-
-PROGRESS_SECONDS = 0.2
 
 
 class InferenceService:
     def __init__(self, router: Router) -> None:
         self._router = router
 
-    async def Generate(self, request: GenerateRequest, _: Context) -> AsyncIterator[Piece]:
-        async with contextlib.aclosing(await self._router.generate(request)) as pieces:
-            async for piece in pieces:
-                yield piece
+    def Generate(self, request: GenerateRequest, context: Context) -> AsyncIterator[Piece]:
+        return self._router.generate(request, context.peer().rpartition(":")[0])
 
 
 class ClusterService:
-    def __init__(self, ledger: Ledger, access: Access) -> None:
+    def __init__(self, ledger: Ledger, access: Access, events: Events, deployments: Deployments) -> None:
         self._ledger, self._state, self._access = ledger, ledger.state, access
+        self._events, self._deployments = events, deployments
 
     async def Identify(self, _: Empty, context: Context) -> TokenInfo:
         return self._access.caller(Call.of(context))
 
     async def Status(self, _: Empty, context: Context) -> ClusterStatus:
         status = cluster_status(self._state, time.monotonic())
+        status.leader = str(self._access.addresses[0])
         if "operator" in GRANTS[self._access.caller(Call.of(context)).scope]:
             return status
         return ClusterStatus(
@@ -62,34 +64,18 @@ class ClusterService:
             ]
         )
 
-    async def Deploy(self, request: DeployRequest, _: Context) -> AsyncIterator[DeploymentStatus]:
-        spec = DeploymentSpec.from_struct(request.spec)
-        Compression(spec.compression, spec.compression_level)
-        for name in spec.nodes:
-            self._state.node_named(name)
-        await self._ledger.change(lambda: self._create(spec))
-        deployment, shown = look_up("deployment", spec.name, self._state.deployments), DeploymentStatus()
-        while shown.state != DeploymentState.READY:
-            changed = self._ledger.next_change
-            if deployment.record.HasField("failure"):
-                await self._ledger.change(lambda: self._delete(deployment))
-                raise from_message(deployment.record.failure)
-            if self._state.deployments.get(spec.name) is not deployment:
-                raise NotFound(f"{spec.name} was undeployed before it was ready")
-            if deployment.lack:
-                raise Unavailable(f"{spec.name} is deployed, but has lost a replica: {deployment.lack}")
-            if (status := deployment_status(self._state, deployment, time.monotonic())) != shown:
-                yield (shown := status)
-            else:
-                await wait_for_event(changed, PROGRESS_SECONDS)
+    def Deploy(self, request: DeployRequest, _: Context) -> AsyncIterator[DeploymentStatus]:
+        return self._deployments.deploy(DeploymentSpec.from_struct(request.spec))
+
+    def Update(self, request: DeployRequest, _: Context) -> AsyncIterator[DeploymentStatus]:
+        return self._deployments.update(MessageToDict(request.spec))
 
     async def Undeploy(self, request: Named, _: Context) -> Empty:
-        deployment = look_up("deployment", request.name, self._state.deployments)
-        await self._ledger.change(lambda: self._delete(deployment))
-        shards = {shard_id(each, stage) for each in deployment.record.replicas for stage in range(len(each.shards))}
-        while any(shards & node.heartbeat.shards.keys() for node in self._state.live_nodes(time.monotonic())):
-            await wait_for_event(self._ledger.next_change, PROGRESS_SECONDS)
+        await self._deployments.undeploy(request.name)
         return Empty()
+
+    def Events(self, request: EventsRequest, _: Context) -> AsyncIterator[Event]:
+        return self._events.since(request.after, follow=request.follow)
 
     async def CreateToken(self, request: CreateTokenRequest, _: Context) -> CreatedToken:
         ttl = request.ttl_seconds if request.HasField("ttl_seconds") else None
@@ -105,17 +91,55 @@ class ClusterService:
 
     async def RemoveNode(self, request: Named, _: Context) -> Empty:
         await self._ledger.change(lambda: {f"node/{self._state.node_named(request.name).record.id}": None})
+        self._events.add(request.name, "is removed from the cluster")
         return Empty()
 
-    def _create(self, spec: DeploymentSpec) -> Changes:
-        """Asking again for what is there changes nothing. A deployment that failed with no one watching is replaced."""
-        existing = self._state.deployments.get(spec.name)
-        if existing is None or existing.record.HasField("failure"):
-            return {f"deployment/{spec.name}": DeploymentRecord(spec=spec.to_struct())}
-        if existing.spec != spec:
-            raise AlreadyExists(f"{spec.name} is deployed with other options; undeploy it, or choose another --name")
-        return {}
+    async def DrainNode(self, request: Named, _: Context) -> Empty:
+        await self._set_draining(request.name, True)
+        while (node := self._state.node_named(request.name)).record.draining and self._is_needed(node):
+            await wait_for_event(self._ledger.next_change, PROGRESS_SECONDS)
+        return Empty()
 
-    def _delete(self, deployment: Deployment) -> Changes:
-        name = deployment.spec.name
-        return {f"deployment/{name}": None} if self._state.deployments.get(name) is deployment else {}
+    async def ResumeNode(self, request: Named, _: Context) -> Empty:
+        await self._set_draining(request.name, False)
+        return Empty()
+
+    async def Backup(self, _: Empty, __: Context) -> AsyncIterator[Record]:
+        for key, value in (await self._ledger.records()).items():
+            yield Record(key=key, value=value)
+
+    async def Collect(self, _: Empty, __: Context) -> Empty:
+        def release() -> Changes:
+            cluster = copy.copy(self._state.cluster)
+            cluster.hold = False
+            return {"cluster": cluster} if self._state.cluster.hold else {}
+
+        await self._ledger.change(release)
+        return Empty()
+
+    async def _set_draining(self, name: str, draining: bool) -> None:
+        def decide() -> Changes:
+            record = copy.copy(self._state.node_named(name).record)
+            record.draining = draining
+            return {f"node/{record.id}": record}
+
+        await self._ledger.change(decide)
+
+    def _is_needed(self, node: Node) -> bool:
+        """Raises if what it holds has nowhere to go. It stays draining, and that moves when there is room."""
+        state, now, key, needed = self._state, time.monotonic(), node.record.id, False
+        stuck = f"{node.record.name} takes no new work, but"
+        for deployment, placement in state.placements():
+            if any(shard.node == key for shard in shards_of(placement)):
+                needed = True
+                if (setback := deployment.setbacks.get(placement.id)) and setback.hopeless:
+                    raise DoesNotFit(f"{stuck} {deployment.spec.name} cannot move off it: {setback.reason}")
+        census = Census(state, now)
+        for version in state.versions.values() if state.is_live(key, now) else ():
+            if version.copies and [each.id for each in census.keepers] == [key]:
+                raise DoesNotFit(f"{stuck} no other worker can store {describe(version.model)}")
+            if version.copies and "store" in node.heartbeat.roles and not (standing := census.standing(version)).held:
+                needed = True
+                if standing.problem and not standing.attainable:
+                    raise DoesNotFit(f"{stuck} {describe(version.model)} is not safe yet: {standing.problem.message}")
+        return needed or (state.is_live(key, now) and bool(node.heartbeat.shards))

@@ -1,18 +1,30 @@
 """What the coordinator knows: records, which are stored, and observations, which the workers supply again."""
 
-import itertools
+import math
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from google.protobuf.message import Message
 
+from tensorherd.coordinator.breakers import Breaker, Health
 from tensorherd.errors import look_up
+from tensorherd.settings import CoordinatorSettings
 from tensorherd.specs import DEFAULT_CONTEXT, DeploymentSpec, PublicationSpec
 from tensorherd.states import NodeState, ShardState
 from tensorherd.units import Address
 from tensorherd.v1.model_pb2 import Error, ModelProfile
 from tensorherd.v1.node_pb2 import Heartbeat, Peer, ShardReport
-from tensorherd.v1.state_pb2 import DeploymentRecord, NodeRecord, PlacedShard, Placement, SetRecord, TokenRecord
+from tensorherd.v1.state_pb2 import (
+    ClusterRecord,
+    DeploymentRecord,
+    NodeRecord,
+    PlacedShard,
+    Placement,
+    Revision,
+    SetRecord,
+    TokenRecord,
+)
 from tensorherd.v1.store_pb2 import Holdings, Version
 
 BUSY_SHARE = 0.9
@@ -26,6 +38,15 @@ class Node:
     heartbeat: Heartbeat = field(default_factory=Heartbeat)
     connected: bool = False
     holdings: Holdings = field(default_factory=Holdings)
+    left_at: float = math.inf
+    """When its stream broke."""
+    live_since: float = math.inf
+    returns: deque[float] = field(default_factory=lambda: deque(maxlen=6))
+    """When it last came back."""
+
+    @property
+    def is_leaving(self) -> bool:
+        return self.record.draining or self.heartbeat.stopping
 
 
 @dataclass(eq=False)
@@ -37,34 +58,76 @@ class Lease:
     """What is read, or what waits for its copies."""
 
 
+@dataclass(frozen=True)
+class Setback:
+    """Why the last attempt at something changed nothing."""
+
+    reason: str
+    retry_at: float
+    hopeless: bool = True
+    """Nothing is expected to change by itself soon."""
+
+
 @dataclass(eq=False)
 class Deployment:
     record: DeploymentRecord
     spec: DeploymentSpec
-    lack: str = ""
-    """Why the last attempt to place a lost replica failed."""
-    plan_after: float = 0
+    previous_spec: DeploymentSpec | None = None
+    changed_at: float = 0
+    setbacks: dict[str, Setback] = field(default_factory=dict)
+    """By the id of the replica that must move, or under "" for one that is missing."""
+    shunned: dict[frozenset[str], tuple[float, int]] = field(default_factory=dict)
+    """Nodes that must not be in one ring, or one that must be in none: until when, and how often that has been so."""
+    considered: dict[str, object] = field(default_factory=dict)
+    """For each replica, what the cluster was like when a better layout was last looked for."""
+    awaited: Counter[bytes] = field(default_factory=Counter)
+    """Answers that have begun and wait for a replica, by their weights."""
+
+    def revision(self, placement: Placement) -> Revision:
+        return self.record.wanted if self.is_current(placement) else self.record.previous
+
+    def spec_of(self, placement: Placement) -> DeploymentSpec:
+        return self.spec if self.is_current(placement) or not self.previous_spec else self.previous_spec
+
+    def is_current(self, placement: Placement) -> bool:
+        return placement.generation == self.record.wanted.generation
+
+    @property
+    def lack(self) -> str:
+        return next((each.reason for each in self.setbacks.values() if each.hopeless), "")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Route:
-    """The router's stream to a replica's first stage."""
+    """What the router knows of a replica."""
 
     connected: bool = False
     problem: Error | None = None
-
-
-def shard_id(placement: Placement, stage: int) -> str:
-    return f"{placement.id}/{stage}"
+    """Why its first stage cannot be reached."""
+    verified: bool = False
+    """It has given this coordinator a token."""
+    step_error: Error | None = None
+    """What the last health check was answered, if that was an error."""
+    under_way: int = 0
+    requests: int = 0
+    breaker: Breaker = field(default_factory=Breaker)
+    health: Health = field(default_factory=Health)
 
 
 def context_for(spec: DeploymentSpec, profile: ModelProfile) -> int:
     return spec.max_context or min(DEFAULT_CONTEXT, profile.max_context, spec.kv_tokens or DEFAULT_CONTEXT)
 
 
+def shards_of(placement: Placement) -> list[PlacedShard]:
+    """With those of its successor."""
+    return list({shard.id: shard for shard in (*placement.shards, *placement.successor.shards)}.values())
+
+
 @dataclass
 class ClusterState:
-    failure_timeout: float
+    settings: CoordinatorSettings
+    started_at: float = 0
+    cluster: ClusterRecord = field(default_factory=ClusterRecord)
     tokens: dict[str, TokenRecord] = field(default_factory=dict)
     """By the digest of the secret."""
     nodes: dict[str, Node] = field(default_factory=dict)
@@ -77,22 +140,23 @@ class ClusterState:
     sets: dict[str, SetRecord] = field(default_factory=dict)
     versions: dict[str, Version] = field(default_factory=dict)
     leases: dict[str, Lease] = field(default_factory=dict)
+    crowded: set[str] = field(default_factory=set)
+    """Shards that no longer fit the budget of their device."""
+    outage_until: float = -math.inf
 
     def apply(self, key: str, record: Message | None, now: float) -> None:
         """Take in a record that has been stored, or deleted."""
         kind, _, name = key.partition("/")
-        if isinstance(record, TokenRecord):
+        if isinstance(record, ClusterRecord):
+            self.cluster = record
+        elif isinstance(record, TokenRecord):
             self.tokens[name] = record
         elif isinstance(record, NodeRecord):
             node = self.nodes.setdefault(name, Node(record, now))
             self.node_secrets.pop(node.record.digest, None)
             node.record, self.node_secrets[record.digest] = record, name
         elif isinstance(record, DeploymentRecord):
-            deployment = self.deployments.get(name)
-            if deployment is None or deployment.record.spec != record.spec or deployment.record.HasField("failure"):
-                self.deployments[name] = Deployment(record, DeploymentSpec.from_struct(record.spec))
-            else:
-                deployment.record = record
+            self._apply_deployment(name, record, now)
         elif isinstance(record, SetRecord):
             self.sets[name] = record
         elif isinstance(record, Version):
@@ -108,26 +172,35 @@ class ClusterState:
 
     def hear(self, node_id: str, heartbeat: Heartbeat, now: float) -> None:
         node = self.nodes[node_id]
-        node.heartbeat, node.heard_at, node.connected = heartbeat, now, True
+        if not self.is_live(node_id, now):
+            node.returns.extend([now] * (node.live_since < now))
+            node.live_since = now
+        node.heartbeat, node.heard_at, node.connected, node.left_at = heartbeat, now, True, math.inf
         if heartbeat.HasField("holdings"):
             node.holdings = heartbeat.holdings
+
+    def disconnect(self, node_id: str, now: float) -> None:
+        self.nodes[node_id].connected, self.nodes[node_id].left_at = False, now
 
     def excuse(self, seconds: float) -> None:
         """The coordinator was not listening for this long, so that silence is not the workers' fault."""
         for node in self.nodes.values():
-            node.heard_at += seconds
+            node.heard_at, node.left_at = node.heard_at + seconds, node.left_at + seconds
 
     def node_state(self, node_id: str, now: float) -> NodeState:
         node = self.nodes.get(node_id)
-        if node is None or now - node.heard_at > self.failure_timeout:
+        if node is None or now - node.heard_at > self.settings.failure_timeout:
             return NodeState.FAILED
         if not node.connected:
             return NodeState.OFFLINE
+        if node.is_leaving:
+            return NodeState.DRAINING
         working = sum(report.busy for report in node.heartbeat.shards.values())
         return NodeState.BUSY if working >= BUSY_SHARE * max(len(node.heartbeat.devices), 1) else NodeState.AVAILABLE
 
     def is_live(self, node_id: str, now: float) -> bool:
-        return self.node_state(node_id, now) in (NodeState.AVAILABLE, NodeState.BUSY)
+        node = self.nodes.get(node_id)
+        return node is not None and node.connected and now - node.heard_at <= self.settings.failure_timeout
 
     def live_nodes(self, now: float) -> list[Node]:
         return sorted((node for key, node in self.nodes.items() if self.is_live(key, now)), key=lambda n: n.record.name)
@@ -142,45 +215,33 @@ class ClusterState:
         return ((each, placement) for each in self.deployments.values() for placement in each.record.replicas)
 
     def placed_shards(self) -> Iterator[PlacedShard]:
-        return (shard for _, placement in self.placements() for shard in placement.shards)
+        return (shard for _, placement in self.placements() for shard in shards_of(placement))
 
-    def report(self, placement: Placement, stage: int) -> ShardReport:
-        """The last that was heard of a shard."""
-        node = self.nodes.get(placement.shards[stage].node)
-        return node.heartbeat.shards.get(shard_id(placement, stage), _PENDING) if node else _PENDING
+    def route(self, placement: Placement) -> Route:
+        return self.routes.get(placement.id) or Route()
 
-    def peer(self, placement: Placement, stage: int) -> Peer:
-        node_id, port = placement.shards[stage].node, self.report(placement, stage).port
-        address = str(Address(self.nodes[node_id].heartbeat.host, port)) if port else ""
-        return Peer(id=node_id, name=self.node_name(node_id), address=address)
+    def report(self, shard: PlacedShard) -> ShardReport:
+        """The last that was heard of it."""
+        node = self.nodes.get(shard.node)
+        return node.heartbeat.shards.get(shard.id, _PENDING) if node else _PENDING
+
+    def peer(self, shard: PlacedShard) -> Peer:
+        port = self.report(shard).port
+        address = str(Address(self.nodes[shard.node].heartbeat.host, port)) if port else ""
+        return Peer(id=shard.node, name=self.node_name(shard.node), address=address, shard=shard.id)
 
     def is_ready(self, placement: Placement, now: float) -> bool:
-        return self.routes.get(placement.id, Route()).connected and all(
-            self.is_live(shard.node, now) and self.report(placement, stage).state == ShardState.READY
-            for stage, shard in enumerate(placement.shards)
+        return self.route(placement).connected and all(
+            self.is_live(shard.node, now) and self.report(shard).state == ShardState.READY for shard in placement.shards
         )
 
-    def loss(self, placement: Placement, now: float) -> str:
-        """Why a replica cannot stay where it is, if it cannot."""
-        for shard in placement.shards:
-            if shard.node not in self.nodes:
-                return "one of its workers was removed"
-            name, devices = self.node_name(shard.node), self.nodes[shard.node].heartbeat.devices
-            if self.node_state(shard.node, now) == NodeState.FAILED:
-                return f"the worker {name} has failed"
-            budget = sum(device.memory_bytes for device in devices if device.name == shard.device)
-            here = itertools.takewhile(lambda other, shard=shard: other != shard, self.placed_shards())  # type: ignore[misc]
-            earlier = sum(each.memory_bytes for each in here if (each.node, each.device) == (shard.node, shard.device))
-            if devices and earlier + shard.memory_bytes > budget:
-                return f"the worker {name} no longer has room for it on {shard.device}"
-        return ""
-
-    def problem(self, placement: Placement, now: float) -> Error | None:
-        """What is wrong with a replica, beyond its not being ready yet."""
-        if loss := self.loss(placement, now):
-            return Error(kind="Unavailable", message=loss)
-        for stage, shard in enumerate(placement.shards):
-            if (report := self.report(placement, stage)).state == ShardState.FAILED:
-                where = f"layers {shard.first_layer}-{shard.end_layer - 1} on {self.node_name(shard.node)}"
-                return Error(kind=report.error.kind, message=f"{where}: {report.error.message}")
-        return self.routes.get(placement.id, Route()).problem
+    def _apply_deployment(self, name: str, record: DeploymentRecord, now: float) -> None:
+        old = self.deployments.get(name)
+        if old is None or old.record.id != record.id:
+            old = self.deployments[name] = Deployment(
+                DeploymentRecord(), DeploymentSpec.from_struct(record.wanted.spec)
+            )
+        if (old.record.wanted.spec, old.record.previous.spec) != (record.wanted.spec, record.previous.spec):
+            old.spec, old.setbacks = DeploymentSpec.from_struct(record.wanted.spec), {}
+            old.previous_spec = DeploymentSpec.from_struct(record.previous.spec) if record.previous.spec else None
+        old.record, old.changed_at = record, now

@@ -2,27 +2,43 @@
 
 import asyncio
 import sqlite3
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol, TypeVar
-
-from google.protobuf.message import Message
+from typing import Protocol
 
 from tensorherd.errors import ConfigError, Unavailable
+from tensorherd.units import Address
 
-M = TypeVar("M", bound=Message)
+MOST_CHANGES = 120
+"""In one write. etcd takes 128 operations in a transaction."""
+
+
+class Deposed(Unavailable):
+    """Another coordinator may lead now."""
 
 
 class Storage(Protocol):
-    async def read(self, prefix: str, kind: type[M]) -> list[M]:
-        """Every record whose key starts with `prefix`."""
+    async def campaign(self, addresses: Sequence[Address]) -> None:
+        """Return once this coordinator leads. Only then may it write."""
 
-    async def write(self, changes: Mapping[str, Message | None]) -> None:
+    async def hold(self) -> None:
+        """Keep the lead, and raise `Deposed` when that is no longer sure."""
+
+    async def coordinators(self) -> list[Address]:
+        """Where every coordinator of this state listens when it leads. Empty if there can be only one."""
+
+    async def read(self) -> dict[str, bytes]: ...
+
+    async def write(self, changes: Mapping[str, bytes | None]) -> None:
         """Make all the changes or none, durably, and in the order of the calls. None deletes."""
+
+    async def close(self) -> None: ...
 
 
 class SqliteStorage:
+    """The lock on its directory makes its coordinator the only one."""
+
     def __init__(self, path: Path) -> None:
         self._thread = ThreadPoolExecutor(1, "storage")
         try:
@@ -34,19 +50,26 @@ class SqliteStorage:
         except (OSError, sqlite3.Error) as error:
             raise ConfigError(f"cannot open {path}: {error}") from None
 
-    async def read(self, prefix: str, kind: type[M]) -> list[M]:
-        query = "SELECT value FROM records WHERE key >= ?1 AND key < ?1 || char(0x10FFFF) ORDER BY key"
-        rows = self._thread.submit(lambda: self._database.execute(query, (prefix,)).fetchall())
-        return [kind.FromString(value) for (value,) in await asyncio.wrap_future(rows)]
+    async def campaign(self, addresses: Sequence[Address]) -> None:
+        pass
 
-    async def write(self, changes: Mapping[str, Message | None]) -> None:
-        values = {key: None if record is None else record.SerializeToString() for key, record in changes.items()}
+    async def hold(self) -> None:
+        await asyncio.Event().wait()
+
+    async def coordinators(self) -> list[Address]:
+        return []
+
+    async def read(self) -> dict[str, bytes]:
+        rows = self._thread.submit(lambda: dict(self._database.execute("SELECT key, value FROM records")))
+        return await asyncio.wrap_future(rows)
+
+    async def write(self, changes: Mapping[str, bytes | None]) -> None:
         try:
-            await asyncio.wrap_future(self._thread.submit(self._commit, values))
+            await asyncio.wrap_future(self._thread.submit(self._commit, changes))
         except sqlite3.Error as error:
             raise Unavailable(f"the coordinator cannot save its state: {error}") from None
 
-    def close(self) -> None:
+    async def close(self) -> None:
         self._thread.shutdown()
         self._database.close()
 

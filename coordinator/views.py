@@ -1,15 +1,17 @@
 """The cluster's state as `status` shows it."""
 
+from tensorherd.coordinator.faults import problem
 from tensorherd.coordinator.placement import planned_bytes
 from tensorherd.coordinator.state import ClusterState, Deployment, context_for
 from tensorherd.states import DeploymentState, NodeState, ShardState
 from tensorherd.units import Address
 from tensorherd.v1.cluster_pb2 import ClusterStatus, DeploymentStatus, NodeStatus, ReplicaStatus, ShardStatus
-from tensorherd.v1.state_pb2 import Placement
+from tensorherd.v1.state_pb2 import PlacedShard, Placement
+from tensorherd.weights.names import version_name
 
 
 def cluster_status(state: ClusterState, now: float) -> ClusterStatus:
-    status, planned = ClusterStatus(), planned_bytes(state.placed_shards())
+    status, planned = ClusterStatus(collection_held=state.cluster.hold), planned_bytes(state.placed_shards())
     for key, node in sorted(state.nodes.items(), key=lambda item: item[1].record.name):
         heartbeat = node.heartbeat
         status.nodes.append(
@@ -18,6 +20,7 @@ def cluster_status(state: ClusterState, now: float) -> ClusterStatus:
                 state=state.node_state(key, now),
                 address=str(Address(heartbeat.host, heartbeat.port)) if heartbeat.host else "",
                 roles=heartbeat.roles,
+                standby=heartbeat.standby,
                 zone=heartbeat.zone,
                 labels=heartbeat.labels,
                 devices=heartbeat.devices,
@@ -37,9 +40,9 @@ def deployment_status(state: ClusterState, deployment: Deployment, now: float) -
         state=shown,
         reason=reason,
         model=deployment.spec.model,
-        revision=record.profile.model.revision,
-        max_context=context_for(deployment.spec, record.profile),
-        replicas=[_replica_status(state, placement, now) for placement in record.replicas],
+        revision=record.wanted.profile.model.revision,
+        max_context=context_for(deployment.spec, record.wanted.profile),
+        replicas=[_replica_status(state, deployment, placement, now) for placement in record.replicas],
     )
 
 
@@ -50,29 +53,51 @@ def condition(state: ClusterState, deployment: Deployment, now: float) -> tuple[
         return DeploymentState.FAILED, record.failure.message
     if not record.served:
         return DeploymentState.DEPLOYING if record.replicas else DeploymentState.PLANNING, ""
-    unready = [placement for placement in record.replicas if not state.is_ready(placement, now)]
-    if not unready:
-        return DeploymentState.READY, ""
-    problem = next(filter(None, (state.problem(placement, now) for placement in unready)), None)
-    reason = f"{problem.message.rstrip('.')}. {deployment.lack}".strip() if problem else "its shards are not all ready"
-    return DeploymentState.DEGRADED, reason
+    if record.HasField("previous"):
+        back = record.HasField("update_failure")
+        return DeploymentState.UPDATING, f"rolling back: {record.update_failure.message}" if back else deployment.lack
+    active = [placement for placement in record.replicas if not placement.retiring]
+    unready = [each for each in active if not (each.proven and state.is_ready(each, now))]
+    unwell = [each for each in active if not state.route(each).health.healthy]
+    setbacks = [each.reason for each in deployment.setbacks.values()]
+    if not unready and not unwell and len(active) >= deployment.spec.replicas:
+        return DeploymentState.READY, " ".join(setbacks[:1])
+    found = next(filter(None, (problem(state, placement, now) for placement in (*unready, *unwell))), None)
+    plain = (
+        "its shards are not all ready" if unready else "it fails its health checks" if unwell else "it lacks a replica"
+    )
+    return DeploymentState.DEGRADED, ". ".join([found.message.rstrip(".") if found else plain, *setbacks[:1]])
 
 
-def _replica_status(state: ClusterState, placement: Placement, now: float) -> ReplicaStatus:
-    status = ReplicaStatus(kv_tokens=placement.kv_tokens, usage=state.report(placement, 0).usage)
-    for stage, shard in enumerate(placement.shards):
-        report, node_state = state.report(placement, stage), state.node_state(shard.node, now)
-        silent = {NodeState.OFFLINE: ShardState.PENDING, NodeState.FAILED: ShardState.FAILED}
-        status.shards.append(
-            ShardStatus(
-                node=state.node_name(shard.node),
-                device=shard.device,
-                layers=[shard.first_layer, shard.end_layer],
-                state=silent.get(node_state, report.state),
-                error=report.error.message,
-                memory_bytes=shard.memory_bytes,
-                progress=report.progress,
-                traffic=report.traffic,
-            )
-        )
+def _replica_status(state: ClusterState, deployment: Deployment, placement: Placement, now: float) -> ReplicaStatus:
+    route, successor = state.route(placement), placement.successor.shards
+    status = ReplicaStatus(
+        id=placement.id,
+        version=version_name(deployment.revision(placement).profile.model),
+        kv_tokens=placement.kv_tokens,
+        usage=state.report(placement.shards[0]).usage,
+        breaker=route.breaker.state(deployment.spec, now),
+        healthy=route.health.healthy,
+        requests=route.requests,
+        retiring=placement.retiring,
+        incoming=[_shard_status(state, shard, now) for shard in successor if shard not in placement.shards],
+    )
+    for shard in placement.shards:
+        status.shards.append(_shard_status(state, shard, now))
+        if successor and shard not in successor and status.shards[-1].state == ShardState.READY:
+            status.shards[-1].state = ShardState.MIGRATING
     return status
+
+
+def _shard_status(state: ClusterState, shard: PlacedShard, now: float) -> ShardStatus:
+    report, silent = state.report(shard), {NodeState.OFFLINE: ShardState.PENDING, NodeState.FAILED: ShardState.FAILED}
+    return ShardStatus(
+        node=state.node_name(shard.node),
+        device=shard.device,
+        layers=[shard.first_layer, shard.end_layer],
+        state=silent.get(state.node_state(shard.node, now), report.state),
+        error=report.error.message,
+        memory_bytes=shard.memory_bytes,
+        progress=report.progress,
+        traffic=report.traffic,
+    )

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 
 from aiohttp import web
 
@@ -11,15 +11,18 @@ from tensorherd.settings import HTTP_PORT
 from tensorherd.units import Address
 
 
-async def _ok(_: web.Request) -> web.Response:
-    return web.Response(text="ok\n")
-
-
 @contextlib.asynccontextmanager
-async def serving_http(address: Address) -> AsyncIterator[int]:
-    """Yields the port. It is open only while the coordinator takes calls, so to answer is to be ready."""
+async def serving_http(address: Address, leads: Callable[[], bool]) -> AsyncIterator[int]:
+    """Yields the port. A coordinator that stands by is healthy, and not ready."""
+
+    async def health(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def readiness(_: web.Request) -> web.Response:
+        return web.Response(text="ok\n") if leads() else web.Response(text="standing by\n", status=503)
+
     application = web.Application()
-    application.add_routes([web.get("/healthz", _ok), web.get("/readyz", _ok)])
+    application.add_routes([web.get("/healthz", health), web.get("/readyz", readiness)])
     runner = web.AppRunner(application, access_log=None)
     await runner.setup()
     try:

@@ -62,7 +62,7 @@ class CatalogService:
                 related = versions_of(self._state, HERD + spec.name)
                 version = related[-1] if related else None
             else:
-                version = await stack.enter_async_context(self._models.reading(self._full_name(request.read)))
+                version = await stack.enter_async_context(self._models.reading(request.read))
                 related = versions_of(self._state, version.model.origin)
             grant.MergeFrom(Grant(version=version))
             listings, sent = [Listing(version=each) for each in related[-GRANTED_VERSIONS:]], None
@@ -88,7 +88,8 @@ class CatalogService:
             if request.lease not in self._state.leases:
                 raise Unavailable("the lease of this write has ended")
             before = self._state.sets.get(spec.name, SetRecord())
-            after = SetRecord(name=spec.name, last_number=before.last_number + 1, keep=spec.keep or before.keep)
+            after = SetRecord(name=spec.name, last_number=before.last_number + 1)
+            after.keep = spec.keep or before.keep * bool(versions_of(self._state, model.origin))
             version.model.revision, version.created_at = str(after.last_number), time.time()
             for parent in versions_of(self._state, model.origin)[-1:]:
                 version.parent.CopyFrom(parent.model)
@@ -110,13 +111,15 @@ class CatalogService:
             listed.versions.add(
                 version=version,
                 copies=standing.held,
+                keep=self._state.sets.get(version.model.origin.removeprefix(HERD), SetRecord()).keep
+                * bool(version.copies),
                 deployments=filter(None, used.get((version.model.origin, version.model.revision), ())),
                 problem=standing.problem.message if standing.problem and version.copies else "",
             )
         return listed
 
     async def Remove(self, request: ModelName, _: Context) -> VersionList:
-        doomed, removed = self._matching(self._full_name(request.model)), VersionList()
+        doomed, removed = self._matching(request.model), VersionList()
 
         def decide() -> Changes:
             used = users(self._state)
@@ -137,6 +140,8 @@ class CatalogService:
     async def Prefetch(self, request: PrefetchRequest, _: Context) -> AsyncIterator[PrefetchProgress]:
         now, progress = time.monotonic(), PrefetchProgress()
         nodes = [self._state.node_named(name) for name in dict.fromkeys(request.nodes)] or self._state.live_nodes(now)
+        if not nodes:
+            raise Unavailable("no worker is connected")
         if absent := [node for node in nodes if not self._state.is_live(node.record.id, now)]:
             raise Unavailable(f"the worker {absent[0].record.name} is not connected")
 
@@ -145,7 +150,7 @@ class CatalogService:
             await self._workers.fill(asked, node, progress.nodes[node.record.name].CopyFrom)
 
         nodes.sort(key=lambda node: node.heartbeat.zone)  # The chain enters each zone once.
-        async with self._models.reading(self._full_name(request.model)) as version:
+        async with self._models.reading(request.model) as version:
             tasks = [asyncio.create_task(fill(*pair)) for pair in zip([None, *nodes], nodes, strict=False)]
             try:
                 while not all(task.done() for task in tasks):
@@ -158,10 +163,6 @@ class CatalogService:
 
     async def Stats(self, _: Empty, __: Context) -> NodeStats:
         return NodeStats(nodes=await self._workers.stats(self._state.live_nodes(time.monotonic())))
-
-    def _full_name(self, model: str) -> str:
-        """The name of a set may be given without `herd:`."""
-        return HERD + model if model.partition("@")[0] in self._state.sets else model
 
     def _matching(self, model: str) -> list[Version]:
         if model.startswith(HERD):

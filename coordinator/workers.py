@@ -10,7 +10,7 @@ import grpc
 from google.protobuf.empty_pb2 import Empty
 
 from tensorherd.coordinator.state import Node
-from tensorherd.errors import NotFound, TensorherdError, Unavailable
+from tensorherd.errors import NeedsUpload, NotFound, TensorherdError
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.units import Address
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
@@ -21,7 +21,7 @@ from tensorherd.v1.store_pb2_grpc import StoreStub
 from tensorherd.weights.names import SHARE
 from tensorherd.wire.certificates import COORDINATOR, Authority, Credentials
 from tensorherd.wire.channels import worker_channel
-from tensorherd.wire.status import calling
+from tensorherd.wire.status import calling, unreachable
 
 LOCATING = 16
 
@@ -63,7 +63,15 @@ class Workers:
                 task.cancel()
         if not found:
             # What a worker that could look has said counts for more than that another could not.
-            raise min(errors, key=lambda e: (type(e) is Unavailable, e.retryable, type(e) is NotFound, -len(str(e))))
+            raise min(
+                errors,
+                key=lambda e: (
+                    e.retryable and type(e) is not NeedsUpload,
+                    e.retryable,
+                    type(e) is NotFound,
+                    -len(str(e)),
+                ),
+            )
         votes = Counter(pinned.revision for pinned, _ in found)
         return max(found, key=lambda it: (it[1].record.name in preferred, votes[it[0].revision], -nodes.index(it[1])))
 
@@ -78,6 +86,10 @@ class Workers:
                     show(progress)
         except TensorherdError as error:
             raise type(error)(f"{node.record.name}: {error}") from None
+
+    async def survey(self, model: PinnedModel, node: Node) -> bytes:
+        async with self._channel(node) as channel:
+            return (await StoreStub(channel).Survey(model)).chunks
 
     async def stats(self, nodes: Sequence[Node]) -> dict[str, StoreStats]:
         """Of those that answer."""
@@ -101,9 +113,6 @@ class Workers:
                 async with asyncio.timeout(self._settings.connect_timeout):
                     await channel.channel_ready()
             except TimeoutError:
-                raise Unavailable(
-                    f"the coordinator cannot reach {node.record.name} at {address}. "
-                    f"Open that port between them, or give {node.record.name} another --advertise."
-                ) from None
+                raise unreachable("the coordinator", node.record.name, address, "it does not answer") from None
             with calling(f"the worker {node.record.name} at {address}"):
                 yield channel

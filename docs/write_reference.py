@@ -18,7 +18,7 @@ SECTIONS = [
     ("Coordinator", CoordinatorSettings, "`tensorherd coordinator`"),
     ("Worker", WorkerSettings, "`tensorherd worker`"),
     ("Both daemons", DaemonSettings, ""),
-    ("Deployment", DeploymentSpec, "The flags of `tensorherd deploy`, and the keywords of `Client.deploy`."),
+    ("Deployment", DeploymentSpec, "The flags of `tensorherd deploy` and `update`, and the keywords of their methods."),
 ]
 
 

@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import logging
 import os
+import resource
 import signal
 import socket
 import sys
@@ -19,8 +20,16 @@ from tensorherd.settings import DaemonSettings
 from tensorherd.tasks import run_together
 
 
-def run_daemon(settings: DaemonSettings, directory: Path, serve: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """Run `serve` until it fails or the process is told to stop, which cancels it."""
+def run_daemon(
+    settings: DaemonSettings,
+    directory: Path,
+    serve: Callable[[], Coroutine[Any, Any, None]],
+    drain: Callable[[], bool] = bool,
+) -> None:
+    """Run `serve` until it ends or the process is told to stop, which cancels it.
+
+    SIGTERM calls `drain` first. If that says true, `serve` will end by itself.
+    """
 
     async def main() -> None:
         loop, serving = asyncio.get_running_loop(), asyncio.create_task(run_together(serve(), _feed_watchdog()))
@@ -36,15 +45,18 @@ def run_daemon(settings: DaemonSettings, directory: Path, serve: Callable[[], Co
             with contextlib.suppress(RuntimeError):
                 loop.call_soon_threadsafe(stop)
 
-        for number in (signal.SIGINT, signal.SIGTERM):
-            loop.add_signal_handler(number, stop)
+        loop.add_signal_handler(signal.SIGINT, stop)
+        loop.add_signal_handler(signal.SIGTERM, lambda: notify("STOPPING=1") if drain() else stop())
         if settings.exit_with_stdin:
             threading.Thread(target=stop_with_stdin, daemon=True).start()
         with contextlib.suppress(asyncio.CancelledError):
             await serving
 
     start_logging(settings.log_level)
-    with _own(directory):
+    # Each peer takes a descriptor, and systemd's soft limit is 1,024.
+    with contextlib.suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1], hard))
+    with own_directory(directory):
         asyncio.run(main())
 
 
@@ -78,7 +90,7 @@ async def _feed_watchdog() -> None:
 
 
 @contextlib.contextmanager
-def _own(directory: Path) -> Iterator[None]:
+def own_directory(directory: Path) -> Iterator[None]:
     make_directory(directory)
     try:
         lock = (directory / "lock").open("a+")

@@ -54,7 +54,7 @@ class AlreadyExists(TensorherdError):
 
 
 class InUse(TensorherdError):
-    """A version cannot be removed while it is deployed or being read."""
+    """A version is deployed or being read, or a deployment is in the middle of another update."""
 
     status = "FAILED_PRECONDITION"
 
@@ -93,6 +93,10 @@ class Unavailable(TensorherdError):
 
 class NeedsUpload(Unavailable):
     """No worker can read the model where it is. A client that can read it publishes it instead."""
+
+
+class Disconnected(Unavailable):
+    """The connection itself failed, so no daemon has refused anything. Passed on, it is a plain `Unavailable`."""
 
 
 def named(kind: str, message: str) -> TensorherdError:

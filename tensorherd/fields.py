@@ -21,6 +21,17 @@ def check_name(name: str) -> str:
     return name
 
 
+def pairs(value: Any) -> Any:
+    """`a=1,b=2` or a list of `a=1` as a mapping."""
+    items = value.split(",") if isinstance(value, str) else value
+    if not isinstance(items, list):
+        return value
+    if not all(isinstance(item, str) and "=" in item for item in items):
+        raise ValueError("expected KEY=VALUE")
+    return {key.strip(): text.strip() for key, _, text in (item.partition("=") for item in items)}
+
+
+Pairs = BeforeValidator(pairs)
 Name = Annotated[str, AfterValidator(check_name)]
 Size = Annotated[int, from_text(parse_size), Field(ge=0, lt=2**62)]
 Duration = Annotated[float, from_text(parse_duration), Field(gt=0, le=100 * 365 * 86400)]

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from tensorherd.errors import ConfigError, InvalidRequest
 from tensorherd.files import make_directory
 from tensorherd.settings import CoordinatorSettings, WorkerSettings
 from tensorherd.tokens import Token
+from tensorherd.units import Address
 from tensorherd.v1.cluster_pb2 import NodeStatus
 from tensorherd.worker.hardware import usable_cores
 
@@ -35,6 +37,7 @@ class Daemon:
     """A command that runs it, such as `taskset -c 0`."""
 
     def start(self) -> None:
+        self.settings = json.loads(json.dumps(self.settings, default=str))
         (CoordinatorSettings if self.kind == "coordinator" else WorkerSettings).parse(self.settings, error=ConfigError)
         make_directory(self.dir)
         config = self.dir / "config.yaml"
@@ -60,7 +63,8 @@ class Daemon:
             raise ConfigError(f"{self.dir.name} stopped: {last.removeprefix('error: ')}")
 
     def stop(self) -> None:
-        self.process.terminate()
+        """At once. SIGTERM would drain a worker first."""
+        self.process.send_signal(signal.SIGINT)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.communicate(timeout=10)
         self.process.kill()
@@ -140,17 +144,19 @@ class LocalCluster:
         make_directory(token_file.parent)
         before = token_file.stat().st_ino if token_file.exists() else None
         listen = str(Token.given(token_file).addresses[0]) if before else "127.0.0.1:0"
-        defaults = {"listen": listen, "http": "off", "login": False}
-        self.coordinator = self._start(Daemon("coordinator", token_file.parent, {**defaults, **settings}))
+        defaults: dict[str, Any] = {"listen": listen, "http": "off", "login": False}
+        launcher = (own := {**defaults, **settings}).pop("launcher", ())
+        self.coordinator = self._start(Daemon("coordinator", token_file.parent, own, launcher))
         self._wait(lambda: token_file.exists() and token_file.stat().st_ino != before)
         token = Token.given(token_file)
         self.token = token.encode()
         """The admin token."""
-        if "listen" not in settings:  # Workers know it by this port from now on.
-            self.coordinator.settings["listen"] = str(token.addresses[0])
+        if str(own["listen"]).endswith(":0"):  # Workers know it by this port from now on.
+            self.coordinator.settings["listen"] = str(
+                Address.parse(own["listen"])._replace(port=token.addresses[0].port)
+            )
 
     def _start(self, daemon: Daemon) -> Daemon:
-        daemon.settings = json.loads(json.dumps(daemon.settings, default=str))
         daemon.start()
         self._daemons.append(daemon)
         return daemon

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, get_args
@@ -9,7 +10,18 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tensorherd.errors import ConfigError
-from tensorherd.fields import CommaSeparated, Declared, Duration, Endpoint, Lowercase, Name, Size, from_text
+from tensorherd.fields import (
+    CommaSeparated,
+    Declared,
+    Duration,
+    Endpoint,
+    Lowercase,
+    Name,
+    Pairs,
+    Size,
+    from_text,
+    pairs,
+)
 from tensorherd.units import Address
 from tensorherd.yamlfile import read_mapping
 
@@ -23,18 +35,8 @@ def state_home(kind: str) -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "tensorherd" / kind
 
 
-def _pairs(value: Any) -> Any:
-    """`a=1,b=2` or a list of `a=1` as a mapping."""
-    items = value.split(",") if isinstance(value, str) else value
-    if not isinstance(items, list):
-        return value
-    if not all(isinstance(item, str) and "=" in item for item in items):
-        raise ValueError("expected KEY=VALUE")
-    return {key.strip(): text.strip() for key, _, text in (item.partition("=") for item in items)}
-
-
 def _by_device(value: Any) -> Any:
-    return _pairs(value) if isinstance(value, dict | list) or "=" in str(value) else {EVERY_DEVICE: value}
+    return pairs(value) if isinstance(value, dict | list) or "=" in str(value) else {EVERY_DEVICE: value}
 
 
 def _check_device(name: str) -> str:
@@ -51,7 +53,7 @@ Text = Annotated[str, Field(max_length=253, pattern=r"^[^\x00-\x1f\x7f]*$")]
 
 class DaemonSettings(Declared):
     connect_timeout: Duration = Field(5, description="How long a peer may take to accept a connection.")
-    keepalive: Duration = Field(10, description="A connection is pinged this often, and has as long to answer.")
+    keepalive: Duration = Field(10, description="How long a connection to a worker may leave a ping unanswered.")
     reconnect_interval: Duration = Field(0.5, description="The wait before a lost connection is tried again.")
     stop_timeout: Duration = Field(2, description="How long calls under way may take once the daemon is told to stop.")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], Lowercase] = Field(
@@ -90,7 +92,30 @@ class CoordinatorSettings(DaemonSettings):
     heartbeat_interval: Duration = Field(1, description="How often workers report.")
     failure_timeout: Duration = Field(5, description="The silence after which a worker has failed.")
     grace_period: Duration = Field(15, description="After a start, the extra time that workers have to come back.")
-    route_timeout: Duration = Field(15, description="How long a request waits for a replica that is not ready.")
+    offline_timeout: Duration = Field(1, description="How long a worker whose stream broke has to come back.")
+    host_wait: Duration = Field(
+        120, description="The longest wait for a lost host when replacing it would take a long download."
+    )
+    outage_timeout: Duration = Field(300, description="How long nothing moves after most workers vanish together.")
+    settle_time: Duration = Field(
+        15, description="How long a worker is up before shards move to it by choice. Each recent loss doubles it."
+    )
+    shun_time: Duration = Field(600, description="How long a broken link or host is avoided. Each relapse doubles it.")
+    scale_out_command: str | None = Field(
+        None, description="Run, without a shell, when a `scale-out` deployment finds no standby worker."
+    )
+    scale_out_interval: Duration = Field(300, description="How long that may take, and the wait before it runs again.")
+    etcd: Annotated[list[Annotated[str, Field(pattern=r"^https?://[^/@\s]+/?$")]], CommaSeparated] = Field(
+        default_factory=list, description="URLs of an etcd for the state, shared by several coordinators."
+    )
+    etcd_prefix: Text = Field("/tensorherd/", min_length=1, description="Of this cluster's keys in etcd.")
+    etcd_ca: Folder | None = Field(None, description="The CA of etcd's certificates. By default, the system's.")
+    etcd_certificate: Folder | None = Field(None, description="A client certificate for etcd.")
+    etcd_key: Folder | None = Field(None, description="Its key, unless that is in the same file.")
+    cluster_key: Folder | None = Field(
+        None, description="The file with the key that encrypts the state in etcd. By default, `cluster.key` in `dir`."
+    )
+    leader_ttl: Duration = Field(4, description="The lease of the leader in etcd, in whole seconds.")
     profile_timeout: Duration = Field(300, description="How long a worker may take to find and prove a model.")
     replan_interval: Duration = Field(
         2, description="How often a replica that lost a host, and fits nowhere, is tried."
@@ -102,6 +127,10 @@ class CoordinatorSettings(DaemonSettings):
     def _silence_outlasts_heartbeats(self) -> Self:
         if self.failure_timeout < 2 * self.heartbeat_interval:
             raise ValueError("failure_timeout must be at least twice heartbeat_interval")
+        if not self.etcd and (self.etcd_ca or self.etcd_certificate or self.etcd_key or self.cluster_key):
+            raise ValueError("etcd_ca, etcd_certificate, etcd_key and cluster_key need etcd")
+        if self.scale_out_command is not None and not shlex.split(self.scale_out_command):
+            raise ValueError("scale_out_command is empty")
         return self
 
 
@@ -128,7 +157,7 @@ class WorkerSettings(DaemonSettings):
     )
     threads: int | None = Field(None, ge=1, le=1024, description="For CPU arithmetic. By default, one for each core.")
     zone: Text = Field("", description="Where the host stands, such as a rack or a room.")
-    label: Annotated[dict[Name, Text], BeforeValidator(_pairs)] = Field(
+    label: Annotated[dict[Name, Text], Pairs] = Field(
         default_factory=dict, max_length=64, description="KEY=VALUE, shown in `status`."
     )
     share: Folder | None = Field(None, description="A directory whose folders can be deployed as `share:NAME`.")
@@ -155,7 +184,15 @@ class WorkerSettings(DaemonSettings):
     resume_window: Duration = Field(600, description="How long the chunks of an interrupted write stay.")
     audit_interval: Duration = Field(60, description="How often the copies are counted, and 64 of them verified.")
     hub_timeout: Duration = Field(30, description="How long the Hub may stay silent.")
-    restart_delay: Duration = Field(1, description="The wait before a failed shard starts again. It doubles up to 64x.")
+    standby: bool = Field(False, description="Run shards only for `scale-out` deployments that have lost a host.")
+    coordinator_timeout: Duration = Field(5, description="How long the coordinator may leave a ping unanswered.")
+    stall_timeout: Duration = Field(
+        5, description="A shard is restarted when it holds a step this long, beyond its speed's due, with no progress."
+    )
+    drain_timeout: Duration = Field(60, description="After SIGTERM, how long shards may take to move or finish.")
+    restart_delay: Duration = Field(
+        1, description="The wait before a shard that has failed twice starts again. It doubles up to 64x."
+    )
 
     @property
     def port_range(self) -> range:

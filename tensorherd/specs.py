@@ -7,12 +7,18 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
 from pydantic import Field, model_validator
 
-from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Size
+from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Pairs, Size
+from tensorherd.retries import Backoff, Growth
 
 PAGE_TOKENS = 16
 DEFAULT_CONTEXT = 8192
 GATHERED_TOKENS = 2**14
 """The most cached tokens that attention through torch copies out of their pages at once, but for one long sequence."""
+
+_LOADING_KEYS = (
+    *("stages", "dtype", "nodes", "max_context", "kv_tokens", "max_batch", "max_queue", "step_tokens"),
+    *("compression", "compression_level", "compression_min_size"),
+)
 
 Scope = Literal["infer", "operator", "admin", "join"]
 
@@ -72,6 +78,53 @@ class DeploymentSpec(Spec):
         True, description="Load through the workers' caches. Without it, they are neither read nor filled."
     )
 
+    recovery: Annotated[Literal["redistribute", "restart", "scale-out", "manual"], Lowercase] = Field(
+        "redistribute", description="After a fault: redistribute, restart, scale-out or manual."
+    )
+    balancing: Annotated[str, Lowercase] = Field(
+        "least-loaded",
+        description="Over replicas: least-loaded, round-robin, weighted, response-time, resources, or a plug-in.",
+    )
+    node_weights: Annotated[dict[Name, Annotated[float, Field(gt=0, le=1e6)]], Pairs] = Field(
+        default_factory=dict,
+        max_length=1024,
+        description="WORKER=WEIGHT, for `weighted`; others weigh 1. By default, replicas weigh their predicted speed.",
+    )
+    sticky: Annotated[Literal["session", "address", "off"], Lowercase] = Field(
+        "session", description="Keep to one replica by a request's `session` key; by that or else `address`; or `off`."
+    )
+    breaker_failures: int = Field(5, ge=1, le=10**6, description="Failures in a row that open a replica's breaker.")
+    breaker_timeout: Duration = Field(60, description="How long a breaker stays open.")
+    breaker_trials: int = Field(3, ge=1, le=10**6, description="Trial calls that must then succeed to close it.")
+    health_interval: Duration = Field(5, description="A replica that gives no token for this long is given a step.")
+    health_timeout: Duration = Field(3, description="That check fails when no stage makes progress for this long.")
+    health_failures: int = Field(3, ge=1, le=1000, description="Failed checks in a row that take a replica out.")
+    health_successes: int = Field(2, ge=1, le=1000, description="Passed checks in a row that bring it back.")
+    retry_backoff: Annotated[Growth, Lowercase] = Field(
+        "exponential", description="How the wait between a request's retries grows: fixed, linear or exponential."
+    )
+    retry_delay: Duration = Field(0.05, description="The first of those waits.")
+    retry_max_delay: Duration = Field(5, description="The longest.")
+    retry_jitter: float = Field(0.5, ge=0, le=1, description="The share of each wait that is left to chance.")
+    retry_deadline: Duration = Field(120, description="How long a request may wait for a replica without a token.")
+    retry_budget: float = Field(
+        0.2, ge=0, le=100, description="Repeated retries for each request, on average. A first retry is always free."
+    )
+
+    @property
+    def backoff(self) -> Backoff:
+        return Backoff(self.retry_backoff, self.retry_delay, self.retry_max_delay, self.retry_jitter)
+
+    def loads_like(self, other: "DeploymentSpec") -> bool:
+        """Whether shards that were loaded for one serve for the other."""
+        return all(getattr(self, key) == getattr(other, key) for key in _LOADING_KEYS)
+
+    @model_validator(mode="after")
+    def _weights_are_used(self) -> Self:
+        if self.node_weights and self.balancing != "weighted":
+            raise ValueError("node_weights needs balancing: weighted")
+        return self
+
     @model_validator(mode="before")
     @classmethod
     def _name_after_model(cls, values: Any) -> Any:
@@ -112,3 +165,4 @@ class TokenSpec(NameSpec):
 class ClientSettings(Declared):
     timeout: Duration
     disk: Size | None = None
+    resume_timeout: Duration

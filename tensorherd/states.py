@@ -6,6 +6,7 @@ from enum import StrEnum, auto
 class NodeState(StrEnum):
     AVAILABLE = auto()
     BUSY = auto()
+    DRAINING = auto()
     OFFLINE = auto()
     FAILED = auto()
 
@@ -14,6 +15,7 @@ class ShardState(StrEnum):
     PENDING = auto()
     LOADING = auto()
     READY = auto()
+    MIGRATING = auto()
     FAILED = auto()
 
 
@@ -22,4 +24,5 @@ class DeploymentState(StrEnum):
     DEPLOYING = auto()
     READY = auto()
     DEGRADED = auto()
+    UPDATING = auto()
     FAILED = auto()

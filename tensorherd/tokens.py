@@ -7,7 +7,8 @@ import os
 import re
 import secrets
 import zlib
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tensorherd.errors import Unauthenticated
@@ -15,7 +16,7 @@ from tensorherd.files import read_text, write_private
 from tensorherd.units import Address
 
 PREFIX = "th1_"
-MAX_LENGTH, MAX_ADDRESSES = 4096, 11
+MAX_LENGTH, MAX_ADDRESSES = 8192, 20
 _PIN_BYTES, _SECRET_BYTES, _CHECK_BYTES = 32, 24, 4
 
 
@@ -32,6 +33,12 @@ class Token:
     def digest(self) -> str:
         """What the coordinator keeps in place of the secret."""
         return hashlib.sha256(self.secret).hexdigest()
+
+    def also_at(self, addresses: Iterable[Address]) -> "Token":
+        """With more addresses. If there are too many, the oldest go."""
+        if not (fresh := tuple(addresses)) or {*fresh} <= {*self.addresses}:
+            return self
+        return replace(self, addresses=tuple(dict.fromkeys((*fresh, *self.addresses)))[:MAX_ADDRESSES])
 
     def encode(self) -> str:
         body = self.pin + self.secret + ",".join(map(str, self.addresses)).encode()

@@ -25,7 +25,7 @@ from tensorherd.wire.certificates import (
 )
 from tensorherd.wire.channels import contact, worker_channel
 from tensorherd.wire.link import Link
-from tensorherd.wire.status import calling
+from tensorherd.wire.status import calling, to_message
 from tensorherd.worker.identity import IdentityFile
 from tests.support.processes import shard_ports
 from tests.support.waiting import usage, wait_for
@@ -139,7 +139,7 @@ def test_worker_ports_serve_only_whom_they_expect(client, cluster):
                 await (
                     AgentStub(dialled).Locate(LocateRequest()) if address == agent else Link(dialled, "", "it").open(5)
                 )
-            return type(raised.value).__name__
+            return to_message(raised.value).kind
 
     for address in (agent, f"127.0.0.1:{shard}"):
         assert asyncio.run(refusal(address, outsider)) == "PermissionDenied"

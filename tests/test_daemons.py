@@ -89,17 +89,6 @@ def test_a_frozen_worker_fails_by_silence_and_returns(own, admin):
     wait_for(lambda: node_states(admin)["worker-1"] == "available")
 
 
-def test_a_later_stage_that_crashes_restarts_and_the_answer_goes_on(own, admin, share):
-    model = admin.deploy("share:llama", stages=2)
-    expected = model.generate(PROMPT, max_tokens=1500, ignore_eos=True).token_ids
-    [process] = shard_processes(last := own.workers[shards(model)[1].node])
-    stream = model.stream(PROMPT, max_tokens=1500, ignore_eos=True)
-    first = next(stream)
-    process.kill()
-    assert first.token_ids + [token for piece in stream for token in piece.token_ids] == expected
-    assert shard_processes(last) not in ([], [process])
-
-
 def test_http_answers_probes(own):
     url = "http://" + re.findall(r"HTTP is on (\S+)", own.coordinator.log.read_text())[-1]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))

@@ -86,7 +86,7 @@ def test_a_model_runs_across_namespaces_and_a_closed_pair_is_named(share, monkey
             with pytest.raises(NotFound, match="org/absent is not on the Hub"):
                 client.deploy("org/absent")
             network.partition(1, 2)
-            with pytest.raises(Unavailable, match=r"(b cannot reach c|c cannot reach b) at [\d.]+:7452"):
+            with pytest.raises(Unavailable, match=r"(b cannot reach c|c cannot reach b) at [\d.]+:745[12]"):
                 client.deploy("org/private", stages=2)
             assert not client.status().deployments
 

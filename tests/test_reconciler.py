@@ -1,84 +1,166 @@
 """The coordinator's core, in simulated time."""
 
+from collections import Counter
+
 import pytest
 
-from tensorherd.coordinator.placement import offers, place_replicas
-from tensorherd.coordinator.reconciler import Abandon, MarkServed, Place, assignments, reconcile
-from tensorherd.coordinator.state import ClusterState, Route, shard_id
-from tensorherd.specs import DeploymentSpec
-from tensorherd.v1.node_pb2 import Device, Epoch, Heartbeat, ShardReport
-from tensorherd.v1.state_pb2 import DeploymentRecord, NodeRecord
+from tensorherd.coordinator.placement import offers
+from tensorherd.v1.node_pb2 import Epoch
 from tensorherd.worker.membership import is_current
-from tests.support.cores import GIB, model_profile
+from tests.support.cores import model_profile
+from tests.support.simulation import Simulation, Worker, history
+
+SMALL = model_profile(parameters=5_000_000)
 
 
-def heartbeat(speed=1.0, **shards):
-    size = {"memory_bytes": 9 * GIB, "available_bytes": 9 * GIB}
-    device = Device(name="cpu", description="one kind", bandwidth=20e9 * speed, flops=1e11 * speed, **size)
-    return Heartbeat(host="10.0.0.1", devices=[device], shards=shards)
+def cluster(names, gibibytes=9, *others):
+    return Simulation([*(Worker(name, gibibytes) for name in names), *others])
 
 
-@pytest.fixture
-def state():
-    made = ClusterState(failure_timeout=5)
-    for name in "ab":
-        made.apply(f"node/{name}", NodeRecord(id=name, name=name, digest=name), 0)
-        made.hear(name, heartbeat(), 0)
-    spec = DeploymentSpec.parse({"model": "org/m", "stages": 2})
-    made.apply("deployment/m", DeploymentRecord(spec=spec.to_struct(), profile=model_profile(head=0)), 0)
-    return made
+def hosts(sim):
+    return [[node for node, _, _ in layout] for layout in sim.layouts()]
 
 
-def place(state):
-    deployment = state.deployments["m"]
-    free = offers(state, state.nodes.values(), [])
-    deployment.record.replicas.extend(place_replicas(deployment.record.profile, deployment.spec, free, []))
-    return deployment.record.replicas[0]
+def loads(sim):
+    return {name: worker.loads for name, worker in sim.workers.items()}
 
 
-def report(state, placement, shown):
-    for stage, shard in enumerate(placement.shards):
-        state.hear(shard.node, heartbeat(**{shard_id(placement, stage): ShardReport(state=shown, port=7452)}), 0)
-    state.routes[placement.id] = Route(connected=True)
+def test_random_fault_histories_never_overcommit_obey_no_stale_epoch_and_converge():
+    total = sum(map(history, range(120)), Counter())
+    assert all(total[each] for each in ("80 layers", "placed again", "has moved", "swapped in place", "rolled back to"))
 
 
-def actions(state, now):
-    return [type(action) for action in reconcile(state, now)]
+def test_a_lost_stage_goes_to_a_spare_host_and_the_others_are_not_reloaded():
+    sim = cluster("abcd").deploy(SMALL, stages=3)
+    [before], counts = sim.layouts(), loads(sim)
+    [spare] = set("abcd") - set(hosts(sim)[0])
+    sim.kill(before[1][0])
+    assert sim.run(6).layouts() == [[before[0], (spare, *before[1][1:]), before[2]]]
+    assert (loads(sim), sim.condition()) == (counts | {spare: 1}, ("ready", ""))
 
 
-def test_a_deployment_is_placed_then_served_then_placed_again_when_a_host_falls_silent(state):
-    assert actions(state, 0) == [Place]
-    placement = place(state)
-    assert actions(state, 0) == []
-    report(state, placement, "ready")
-    assert actions(state, 0) == [MarkServed]
-    state.deployments["m"].record.served = True
-    assert (actions(state, 4.9), actions(state, 5.1)) == ([], [Place])
+def test_lost_layers_go_to_the_neighbour_that_has_them_and_return_with_their_host():
+    sim = cluster("abc").deploy(SMALL, stages=3)
+    [(first, middle, last)] = sim.layouts()
+    sim.workers[last[0]].cached |= set(range(24))
+    sim.kill(middle[0])
+    assert sim.run(6).layouts() == [[first, (last[0], middle[1], 24)]]
+    sim.workers[middle[0]].up = True
+    assert len(sim.run(14).layouts()[0]) == 2
+    assert len(sim.run(6).layouts()[0]) == 3
 
 
-def test_a_shard_that_fails_before_serving_fails_the_deployment(state):
-    report(state, place(state), "failed")
-    assert actions(state, 0) == [Abandon]
+def test_a_long_download_waits_for_the_host_and_a_cached_one_does_not():
+    for cached, waits in ((set(), True), (set(range(26)), False)):
+        sim = cluster("ab").deploy()
+        [[lost]] = hosts(sim)
+        sim.workers[({"a", "b"} - {lost}).pop()].cached = cached
+        sim.kill(lost)
+        assert (hosts(sim.run(30)) == [[lost]], "waits up to 56 s" in sim.condition()[1]) == (waits, waits)
+        assert sim.run(35).condition() == ("ready", "")
 
 
-def test_each_stage_is_told_its_neighbours_once_they_listen(state):
-    placement = place(state)
-    first, second = (shard.node for shard in placement.shards)
-    assert assignments(state)[first][shard_id(placement, 0)].next.address == ""
-    report(state, placement, "loading")
-    told = assignments(state)[first][shard_id(placement, 0)]
-    assert (told.next.id, told.next.address, told.previous.id) == (second, "10.0.0.1:7452", second)
+def test_nothing_moves_when_most_workers_vanish_together_until_that_has_lasted():
+    sim = cluster("abc").deploy(SMALL, stages=3)
+    before = sim.layouts()
+    sim.workers["a"].heard = sim.workers["b"].heard = False
+    assert (sim.run(200).layouts(), "vanished together" in sim.condition()[1]) == (before, True)
+    assert hosts(sim.run(120)) == [["c"]]
 
 
-def test_a_coordinator_that_was_frozen_does_not_blame_the_workers(state):
-    state.excuse(60)
-    assert state.is_live("a", 61)
+def test_when_nothing_fits_it_says_what_it_lacks_and_returns_with_a_host():
+    sim = cluster("ab", 2.2).deploy()
+    sim.kill("b")
+    assert sim.run(8).condition()[0] == "degraded" and "short. Add a worker" in sim.condition()[1]
+    sim.workers["b"].up = True
+    assert sim.run(5).condition() == ("ready", "")
 
 
-@pytest.mark.parametrize(("speed", "layers"), [(0.88, 12), (0.5, 8)])
-def test_like_hardware_gets_like_shares_unless_it_is_really_slower(state, speed, layers):
-    state.hear("b", heartbeat(speed), 0)
-    assert {shard.node: shard.end_layer - shard.first_layer for shard in place(state).shards}["b"] == layers
+@pytest.mark.parametrize("recovery", ["restart", "manual"])
+def test_restart_and_manual_move_nothing(recovery):
+    sim = cluster("ab").deploy(SMALL, recovery=recovery)
+    before = sim.layouts()
+    sim.kill(hosts(sim)[0][0])
+    assert (sim.run(600, 10).layouts(), f"Recovery is {recovery}" in sim.condition()[1]) == (before, True)
+
+
+def test_only_scale_out_takes_a_standby_worker_and_asks_for_one_when_there_is_none():
+    sim = cluster("abc", 9, Worker("standby", 9, speed=5, standby=True)).deploy(SMALL, stages=3, recovery="scale-out")
+    assert "standby" not in hosts(sim.run(60))[0]
+    sim.kill("a")
+    assert ({*hosts(sim.run(30))[0]}, sim.asked_for_worker) == ({"standby", "b", "c"}, False)
+    sim.kill("b")
+    assert (len(hosts(sim.run(9))[0]), sim.asked_for_worker) == (3, True)
+
+
+def test_two_hosts_that_cannot_reach_each_other_leave_one_ring():
+    sim = cluster("abc").deploy(SMALL, stages=2).run(10)
+    [pair] = hosts(sim)
+    sim.cuts.add(frozenset(pair))
+    assert not {*pair} <= {*hosts(sim.run(60))[0]} and sim.condition() == ("ready", "")
+
+
+def test_a_drained_shard_stops_only_once_its_successor_is_loaded():
+    sim = cluster("abc").deploy(SMALL, stages=2)
+    [(kept, drained)], seen = hosts(sim), set()
+    sim.drain(drained)
+    while sim.workers[drained].shards:
+        seen.add(sim.condition()[0])
+        sim.run(1)
+    assert (seen, loads(sim)[kept], drained in hosts(sim)[0]) == ({"ready"}, 1, False)
+
+
+def test_a_stopping_worker_with_nowhere_to_go_is_released_when_its_requests_are_done():
+    sim = cluster("a").deploy(SMALL)
+    sim.busy, sim.workers["a"].stopping = {each.id for _, each in sim.state.placements()}, True
+    assert sim.run(5).workers["a"].up
+    sim.busy = set()
+    assert not sim.run(1).workers["a"].up
+
+
+@pytest.mark.parametrize(("speed", "used"), [(1.2, False), (3, True)])
+def test_a_host_that_joins_is_used_only_for_a_clear_gain_and_later_each_time_it_flaps(speed, used):
+    sim = cluster("a", 9, Worker("new", 9, speed, up=False)).run(6).deploy(SMALL)
+    for _ in range(4):
+        sim.workers["new"].up = True
+        sim.run(10).kill("new")
+        sim.run(2)
+    sim.workers["new"].up = True
+    assert hosts(sim.run(100)) == [["a"]]
+    assert hosts(sim.run(30)) == [["new" if used else "a"]]
+
+
+@pytest.mark.parametrize(("gibibytes", "always"), [(9, True), (4, False)])
+def test_an_update_starts_the_new_before_it_stops_the_old_where_memory_allows(gibibytes, always):
+    sim, serving = cluster("a", gibibytes).deploy(), set()
+    sim.update()
+    for _ in range(12):
+        serving.add(any(sim.state.is_ready(each, sim.now) for _, each in sim.run(1).state.placements()))
+    assert (serving == {True}, sim.condition(), len(sim.layouts())) == (always, ("ready", ""), 1)
+
+
+def test_an_update_that_cannot_fit_touches_nothing():
+    sim = cluster("a", 4).deploy()
+    sim.update(profile=model_profile(48))
+    assert (sim.run(9).condition(), loads(sim)) == (("ready", ""), {"a": 1})
+    assert sim.state.deployments["m"].record.update_failure.kind == "DoesNotFit"
+
+
+def test_a_coordinator_that_restarts_or_was_frozen_reloads_nothing():
+    sim = cluster("abc").deploy(SMALL, stages=2)
+    before = loads(sim)
+    sim.restart()
+    sim.run(30).state.excuse(60)
+    assert (sim.state.is_live("a", sim.now + 61), loads(sim), sim.condition()) == (True, before, ("ready", ""))
+
+
+@pytest.mark.parametrize(("speed", "settled"), [(0.88, 1), (0.5, 0.5)])
+def test_like_hardware_counts_as_equal_unless_it_is_really_slower(speed, settled):
+    sim = Simulation([Worker("a", 9), Worker("b", 9, speed)]).run(1)
+    for node in sim.state.nodes.values():
+        node.heartbeat.devices[0].description = "one kind"
+    first, second = offers(sim.state, sim.state.nodes.values(), [])
+    assert second.bandwidth / first.bandwidth == settled
 
 
 def test_a_worker_obeys_no_older_epoch_and_no_other_cluster():
@@ -86,10 +168,3 @@ def test_a_worker_obeys_no_older_epoch_and_no_other_cluster():
     epochs = [("x", 2, 5), ("x", 3, 0), ("x", 2, 4), ("x", 1, 9), ("y", 9, 9)]
     verdicts = [is_current(Epoch(cluster=name, term=term, counter=count), obeyed) for name, term, count in epochs]
     assert verdicts == [True, True, False, False, False]
-
-
-def test_a_replica_is_placed_again_when_its_host_returns_with_less_memory(state):
-    place(state)
-    state.deployments["m"].record.served = True
-    state.nodes["a"].heartbeat.devices[0].memory_bytes = GIB
-    assert actions(state, 0) == [Place]

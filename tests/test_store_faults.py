@@ -148,7 +148,10 @@ def test_a_disk_that_really_fills_refuses_the_write_and_recovers(tmp_path):
         with pytest.raises(DoesNotFit, match="No space left"):
             client.weights.publish("large", random_weights(24, seed=1))
         client.weights.publish("second", second := random_weights(3, seed=2))
-        assert [bits(client.weights.load(name)) for name in ("first", "second")] == [bits(first), bits(second)]
+        assert [bits(client.weights.load(f"herd:{name}")) for name in ("first", "second")] == [
+            bits(first),
+            bits(second),
+        ]
 
 
 def test_collection_frees_what_was_dropped_and_never_what_a_racing_write_needs():
@@ -229,3 +232,23 @@ def test_workers_that_fetch_together_spare_the_holder():
         client.weights.prefetch("herd:w", ["worker-2", "worker-3", "worker-4"])
         assert holder.io_counters().read_chars - before < 1.5 * 0.67 * size_of(weights)
         assert list(counted(client, "peer_bytes").values()) == [0, *[size_of(weights)] * 3]
+
+
+def test_a_write_is_not_acknowledged_on_top_of_damaged_copies():
+    with storing(2, audit_interval="1h", repair_delay="1h") as (cluster, client):
+        client.weights.publish("old", weights := random_weights(60))
+        for path in chunk_files(cluster.workers["worker-2"], "copies"):
+            flip_a_bit(path)
+        client.weights.publish("new", weights, ack="all")
+        cluster.workers["worker-1"].stop()
+        assert bits(client.weights.load("herd:new")) == bits(weights)
+
+
+def test_a_dropped_version_gives_its_room_to_the_next_at_once_even_beside_a_lost_one():
+    with storing(1, disk="20MiB", collect_delay=60, audit_interval=60) as (cluster, client):
+        client.weights.publish("lost", random_weights(1))
+        cluster.workers.pop("worker-1").stop()
+        cluster.add_worker(name="new", wait=False)
+        wait_for(lambda: node_states(client).get("new") == "available")
+        for seed in range(5):
+            assert client.weights.publish("w", random_weights(12, seed), keep=1) == seed + 1

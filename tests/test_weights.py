@@ -28,7 +28,7 @@ from tensorherd.store.tally import Tally
 from tensorherd.v1.catalog_pb2 import LeaseRequest
 from tensorherd.v1.store_pb2 import GetRequest
 from tests.support.command import fails, run, succeeds
-from tests.support.models import SMOL, greedy, hub_folder, tiny_model
+from tests.support.models import GPT2, SMOL, greedy, hub_folder, tiny_model
 from tests.support.waiting import shards, wait_for
 from tests.support.weights import bits, copies_held, counted, random_weights, size_of, stepped
 
@@ -65,7 +65,7 @@ def test_odd_tensors_come_back_as_they_went_in(client, uncached, tmp_path):
     loaded = uncached.weights.load("herd:odd")
     assert bits(loaded) == bits(tensors)
     assert loaded["tied"] is loaded["base"]
-    assert bits(load_file(uncached.weights.pull("odd", tmp_path) / "model.safetensors")) == bits(tensors)
+    assert bits(load_file(uncached.weights.pull("herd:odd", tmp_path) / "model.safetensors")) == bits(tensors)
 
 
 def test_names_and_slices_fetch_only_their_chunks(client, uncached):
@@ -115,8 +115,9 @@ def test_keep_bounds_the_versions_but_spares_one_in_use(client, tmp_path):
         client.weights.load("herd:kept@2")
     model.undeploy()
     wait_for(lambda: numbers() == [3, 4])
-    client.weights.remove("kept")
+    client.weights.remove("herd:kept")
     assert client.weights.publish("kept", random_weights(1)) == 5
+    assert [each.keep for each in client.weights.list() if each.name == "herd:kept"] == [0]
 
 
 @pytest.mark.parametrize(("ack", "at_once"), [("one", 1), ("quorum", 2), ("all", 3)])
@@ -165,6 +166,25 @@ def test_a_checkpoint_deploys_in_each_format(client, share, tmp_path, form):
     before = client.weights.list()
     client.deploy(named, name="formed")
     assert [(each.name, each.version) for each in client.weights.list()] == [(b.name, b.version) for b in before]
+
+
+def test_a_tokenizer_is_inherited_whole_or_not_at_all(client, share, tmp_path):
+    own = shutil.copytree(share / "llama", tmp_path / "own")
+    for name in ("vocab.json", "merges.txt"):
+        shutil.copy(f"{hub_folder(GPT2)}/{name}", own)
+    client.weights.publish("own-words", own, base=hub_folder(SMOL))
+    assert "tokenizer.json" not in client.weights.info("herd:own-words").files
+    client.weights.publish("borrowed-words", share / "llama", base=hub_folder(SMOL))
+    assert "tokenizer.json" in client.weights.info("herd:borrowed-words").files
+
+
+def test_a_flipped_bit_in_a_pickle_is_found(client, tmp_path):
+    torch.save(random_weights(1), file := tmp_path / "w.pt")
+    data = bytearray(file.read_bytes())
+    data[len(data) // 2] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(BadData, match="is damaged"):
+        client.weights.publish("flipped", file)
 
 
 def test_a_shared_file_that_changes_is_a_new_model_and_never_a_stale_one(client, share, uncached):
@@ -303,11 +323,11 @@ def test_the_commands(cluster, share, tmp_path):
     assert "worker-2" in run("weights", "prefetch", "herd:typed", "--node", "worker-2", token=cluster.token).stderr
     assert "herd:typed" in weights("list")
     assert next(each for each in json.loads(weights("list", "--json")) if each["name"] == "herd:typed")["copies"] == 3
-    assert "[331, 72]" in weights("info", "typed")
+    assert "[331, 72]" in weights("info", "herd:typed")
     weights("pull", "herd:typed@1", tmp_path / "out")
     assert bits(load_file(tmp_path / "out/model.safetensors")) == bits(load_file(share / "qwen2/model.safetensors"))
     assert "(total)" in weights("stats")
     total = json.loads(weights("stats", "--json"))["total"]
     assert 0 < total["hit_rate"] < 1 and total["success_rate"] and total["mean_load_seconds"] and total["saved_bytes"]
-    assert weights("remove", "typed") == "Removed herd:typed@1.\n"
+    assert weights("remove", "herd:typed") == "Removed herd:typed@1.\n"
     assert "no set of weights" in fails("weights", "pull", "herd:typed", tmp_path / "again", token=cluster.token)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 
 import psutil
@@ -18,7 +19,7 @@ from tensorherd.v1.shard_pb2 import DeviceList, Task
 from tensorherd.v1.store_pb2 import Holdings, Version
 from tensorherd.v1.store_pb2_grpc import add_StoreServicer_to_server
 from tensorherd.weights.checkpoint import Layout, is_pickled
-from tensorherd.wire.certificates import COORDINATOR, Holder, holder_name
+from tensorherd.wire.certificates import COORDINATOR, holder_name
 from tensorherd.wire.server import Call, Context, Server, check_free
 from tensorherd.worker.children import Children
 from tensorherd.worker.hardware import Hardware, usable_cores
@@ -33,18 +34,22 @@ from tensorherd.worker.store.service import StoreService
 log = logging.getLogger(__name__)
 
 STORE = "tensorherd.v1.Store"
-_STORE_SCOPES: dict[str, tuple[Holder, ...]] = {
-    **dict.fromkeys(("Survey", "Get", "Read"), ("worker", "operator")),
-    "Put": ("operator",),
+_WORKERS, _OPERATORS = holder_name("worker", ""), holder_name("operator", "")
+_STORE_CALLERS = {
+    "Survey": (_WORKERS, _OPERATORS, COORDINATOR),
+    "Get": (_WORKERS, _OPERATORS),
+    "Read": (_WORKERS, _OPERATORS),
+    "Put": (_OPERATORS,),
 }
-"""Every other call is for coordinators."""
+"""By the end of the name in the certificate. Every other call is for coordinators."""
 
 
 def run_worker(settings: WorkerSettings) -> None:
     if settings.share and not settings.share.is_dir():
         raise ConfigError(f"--share {settings.share} is not a directory")
     resolved = settings.model_copy(update={"threads": settings.threads or usable_cores()})
-    run_daemon(settings, settings.dir, lambda: Agent(resolved).serve())
+    agent = Agent(resolved)
+    run_daemon(settings, settings.dir, agent.serve, agent.drain)
 
 
 class Agent:
@@ -54,6 +59,7 @@ class Agent:
         self._assignments: asyncio.Queue[Assignment] = asyncio.Queue()
         self._hardware: Hardware | None = None
         self._port = 0
+        self._stopping, self._released = asyncio.Event(), False
 
     async def serve(self) -> None:
         settings, membership = self._settings, self._membership
@@ -64,7 +70,7 @@ class Agent:
             await self._measure()
         identity = await membership.join()
         credentials = membership.identity.credentials
-        self._library = await in_thread(Library, settings, identity.id, credentials, lambda: self._shards.serving)
+        self._library = await in_thread(Library, settings, identity, credentials, lambda: self._shards.serving)
         self._shards: Shards = Shards(settings, self._children, membership.changed.set, self._library.host.tally)
         self._keeper = Keeper(self._library, settings, membership.changed.set)
         self._collector = Collector(self._library, settings)
@@ -79,12 +85,23 @@ class Agent:
         log.info("worker %s listens on port %d", identity.name, self._port)
         notify("READY=1")
         try:
-            await run_together(membership.run(self._heartbeat, self._follow), self._work(), self._collector.run())
+            await run_together(
+                membership.run(self._heartbeat, self._follow), self._work(), self._collector.run(), self._drained()
+            )
         finally:
             self._keeper.close()
             self._library.host.peers.update([])
             await self._shards.close()
             await server.stop()
+
+    def drain(self) -> bool:
+        """Ask to be released, unless there is nobody to ask, or that has been asked already."""
+        if self._stopping.is_set() or not self._membership.attached:
+            return False
+        log.info("draining; another SIGTERM, or SIGINT, stops this worker at once")
+        self._stopping.set()
+        self._membership.changed.set()
+        return True
 
     async def Locate(self, request: LocateRequest, _: Context) -> PinnedModel:
         return await in_thread(locate, request.model, self._settings)
@@ -113,7 +130,14 @@ class Agent:
             self._store.follow(new)
             self._keeper.follow(new)
             self._collector.follow(old, new)
+        self._released = assignment.released
         self._assignments.put_nowait(assignment)
+
+    async def _drained(self) -> None:
+        await self._stopping.wait()
+        deadline = time.monotonic() + self._settings.drain_timeout
+        while self._membership.attached and not self._released and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
 
     async def _measure(self) -> None:
         wanted = DeviceList(devices=[Device(name=name) for name in self._settings.device])
@@ -135,6 +159,8 @@ class Agent:
 
     def _heartbeat(self) -> tuple[Heartbeat, Holdings]:
         heartbeat = Heartbeat(
+            standby=self._settings.standby,
+            stopping=self._stopping.is_set(),
             roles=self._settings.role,
             disk_budget=self._library.disk.budget,
             port=self._port,
@@ -148,12 +174,10 @@ class Agent:
 
 
 def _guard(call: Call) -> Callable[[], None]:
-    scopes = _STORE_SCOPES.get(call.method, ()) if call.service == STORE else ()
+    callers = _STORE_CALLERS.get(call.method, COORDINATOR) if call.service == STORE else COORDINATOR
 
     def check() -> None:
-        if not (
-            call.holder.endswith(tuple(holder_name(s, "") for s in scopes)) if scopes else call.holder == COORDINATOR
-        ):
-            raise PermissionDenied(f"only {' or '.join(scopes or ['coordinator'])} certificates may call this")
+        if not call.holder.endswith(callers):
+            raise PermissionDenied("the caller's certificate does not allow this call")
 
     return check

@@ -7,15 +7,16 @@ import re
 import secrets
 import socket
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import TYPE_CHECKING
 
 import grpc
 
-from tensorherd.errors import AlreadyExists, ConfigError, TensorherdError, Unauthenticated
+from tensorherd.errors import AlreadyExists, ConfigError, TensorherdError, Unauthenticated, Unavailable
 from tensorherd.settings import WorkerSettings
-from tensorherd.tasks import run_together, wait_for_event
-from tensorherd.tokens import MAX_ADDRESSES, Token
+from tensorherd.tasks import in_thread, run_together, wait_for_event
+from tensorherd.tokens import Token
+from tensorherd.units import Address
 from tensorherd.v1.node_pb2 import Assignment, Epoch, Heartbeat, JoinRequest, RenewRequest
 from tensorherd.v1.node_pb2_grpc import MembershipStub
 from tensorherd.v1.store_pb2 import Holdings
@@ -44,7 +45,8 @@ class Membership:
         self._settings, self.identity = settings, IdentityFile(settings.dir)
         self._run = secrets.token_hex(8)
         self._epoch: Epoch | None = None
-        self._interval = 1.0
+        self._interval, self.attached = 1.0, False
+        self._coordinators: list[str] = []
         self.changed = asyncio.Event()
         """Set it to send a heartbeat now."""
 
@@ -59,7 +61,7 @@ class Membership:
         name = self._settings.name or re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname())[:63]
         identity = Identity(name=name, key=known.key if known else new_key())
         self.identity.write(identity)
-        async with self._connected(Token.given(self._settings.join)) as (stub, reached):
+        async with self._connected(Token.given(self._settings.join), patient=False) as (stub, reached):
             request = JoinRequest(name=name, signing_request=signing_request(identity.key))
             reply = await stub.Join(request, metadata=reached.metadata, timeout=self._settings.connect_timeout)
         identity.token = Token(reached.token.addresses, reached.token.pin, Token.parse(reply.token).secret).encode()
@@ -69,11 +71,11 @@ class Membership:
 
     async def run(self, describe: Describe, obey: Callable[[Assignment], None]) -> None:
         """Stay attached. Shards keep running while the coordinator is away, and only its refusal ends this."""
-        token, last_problem = Token.parse(self.identity.read().token), ""
+        last_problem = ""
         while True:
             reached = None
             try:
-                async with self._connected(token) as (stub, reached):
+                async with self._connected(Token.parse(self.identity.read().token), patient=True) as (stub, reached):
                     await self._renew_if_due(stub, reached)
                     stream, last_problem = Stream(stub.Attach(metadata=reached.metadata), "the coordinator"), ""
                     beating = self._beat(stream, describe, self._own_host(reached))
@@ -81,13 +83,15 @@ class Membership:
             except AlreadyExists:
                 raise
             except TensorherdError as error:
+                lost, self.attached = self.attached, False
                 # Only our own coordinator's refusal counts, not a stranger's at its address.
                 if isinstance(error, Unauthenticated) and reached:
                     self.identity.path.replace(self.identity.path.with_suffix(".removed"))
                     raise Unauthenticated("this worker was removed from the cluster; it may --join again") from None
                 if str(error) != last_problem:
                     log.warning("%s; trying again", last_problem := str(error))
-            await asyncio.sleep(self._settings.reconnect_interval)
+                if not lost:
+                    await asyncio.sleep(self._settings.reconnect_interval)
 
     def _own_host(self, reached: Contact) -> str:
         listen = self._settings.advertise or self._settings.listen
@@ -102,15 +106,18 @@ class Membership:
             own, given = Token.parse(known.token), Token.given(settings.join or known.token)
             if given.pin != own.pin:
                 raise ConfigError(f"{where} belongs to another cluster than this token; give it another --dir")
-            if not {*given.addresses} <= {*own.addresses}:
-                addresses = tuple(dict.fromkeys((*given.addresses, *own.addresses)))[:MAX_ADDRESSES]
-                known.token = Token(addresses, own.pin, own.secret).encode()
-                self.identity.write(known)
+            self._learn(given.addresses)
+
+    def _learn(self, addresses: Iterable[Address]) -> None:
+        identity = self.identity.read()
+        if (token := Token.parse(identity.token).also_at(addresses).encode()) != identity.token:
+            identity.token = token
+            self.identity.write(identity)
 
     @contextlib.asynccontextmanager
-    async def _connected(self, token: Token) -> AsyncIterator[tuple["MembershipAsyncStub", Contact]]:
-        reached = await asyncio.to_thread(contact, token, self._settings.connect_timeout)
-        async with grpc.aio.secure_channel(*reached.dial(self._settings.keepalive)) as channel:
+    async def _connected(self, token: Token, *, patient: bool) -> AsyncIterator[tuple["MembershipAsyncStub", Contact]]:
+        reached = await in_thread(lambda: contact(token, self._settings.connect_timeout, patient=patient))
+        async with grpc.aio.secure_channel(*reached.dial(self._settings.coordinator_timeout)) as channel:
             with calling(f"the coordinator at {reached.address}"):
                 yield MembershipStub(channel), reached
 
@@ -129,8 +136,11 @@ class Membership:
         while True:
             assignment: Assignment = await stream.read()
             if not is_current(assignment.epoch, self._epoch):
-                log.warning("refused an assignment of term %d, which is out of date", assignment.epoch.term)
-                continue
+                raise Unavailable(f"refused an assignment of term {assignment.epoch.term}, which is out of date")
+            if assignment.coordinators != self._coordinators:
+                self._coordinators = list(assignment.coordinators)
+                self._learn(map(Address.parse, self._coordinators))
+            self.attached = True
             if self._interval != assignment.heartbeat_seconds:
                 self.changed.set()
             self._epoch, self._interval = assignment.epoch, assignment.heartbeat_seconds
@@ -144,8 +154,8 @@ class Membership:
 
     async def _renew_if_due(self, stub: "MembershipAsyncStub", reached: Contact) -> None:
         if time.time() >= self.identity.credentials().renew_at:
-            identity = self.identity.read()
-            request = RenewRequest(signing_request=signing_request(identity.key))
+            request = RenewRequest(signing_request=signing_request(self.identity.read().key))
             renewed = await stub.Renew(request, metadata=reached.metadata, timeout=self._settings.connect_timeout)
+            identity = self.identity.read()
             identity.certificate = renewed.pem
-            await asyncio.to_thread(self.identity.write, identity)
+            self.identity.write(identity)

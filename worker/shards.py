@@ -9,6 +9,8 @@ from tensorherd.errors import TensorherdError
 from tensorherd.settings import WorkerSettings
 from tensorherd.states import ShardState
 from tensorherd.store.tally import Tally
+from tensorherd.tasks import run_together
+from tensorherd.v1.model_pb2 import Error
 from tensorherd.v1.node_pb2 import ShardAssignment, ShardReport
 from tensorherd.v1.shard_pb2 import Task
 from tensorherd.wire.status import to_message
@@ -16,7 +18,10 @@ from tensorherd.worker.children import Child, Children
 
 log = logging.getLogger(__name__)
 
-SERVING_SHARE = 0.02
+SERVING_SHARE = 0.05
+WATCH_SECONDS = 0.25
+LOADING_PATIENCE = 12
+"""Compiling a kernel or opening a tokenizer can keep a process from reporting."""
 
 
 @dataclass
@@ -24,6 +29,11 @@ class _Shard:
     assignment: ShardAssignment
     report: ShardReport = field(default_factory=lambda: ShardReport(state=ShardState.PENDING))
     child: Child | None = None
+    crashes: int = 0
+    failed_starts: int = 0
+    last_error: Error = field(default_factory=Error)
+    quiet: float = 0
+    """Seconds since it was last seen idle or making progress."""
     supervisor: asyncio.Task[None] = field(init=False)
 
     def __str__(self) -> str:
@@ -69,37 +79,61 @@ class Shards:
         await asyncio.gather(*(shard.supervisor for shard in self._shards.values()), return_exceptions=True)
 
     async def _supervise(self, shard: _Shard) -> None:
-        failures = 0
         while True:
             log.info("loading %s", shard)
             try:
                 shard.child = await self._children.start(Task(shard=shard.assignment))
                 shard.child.tell(Task(shard=shard.assignment))  # It may have changed meanwhile.
-                while True:
-                    if self._take_report(shard, (await shard.child.report()).shard) == ShardState.READY:
-                        failures = 0
+                await run_together(self._listen(shard, shard.child), self._watch(shard))
             except TensorherdError as error:
                 if not shard.report.progress.seconds:
                     self._tally.add_load(0, succeeded=False)
+                shard.crashes, shard.failed_starts = shard.crashes + 1, shard.failed_starts + 1
                 self._take_report(shard, ShardReport(state=ShardState.FAILED, error=to_message(error)))
             finally:
                 child, shard.child = shard.child, None
                 if child:
                     await child.stop()
-            await asyncio.sleep(self._settings.restart_delay * 2 ** min(failures, 6))
-            failures += 1
+            if shard.failed_starts > 1:
+                await asyncio.sleep(self._settings.restart_delay * 2 ** min(shard.failed_starts - 2, 6))
+            while shard.assignment.spec["recovery"] == "manual":  # noqa: ASYNC110 - an update may change that
+                await asyncio.sleep(WATCH_SECONDS)
 
-    def _take_report(self, shard: _Shard, report: ShardReport) -> str | None:
-        """Return the shard's state if it has changed."""
+    async def _listen(self, shard: _Shard, child: Child) -> None:
+        while True:
+            report = (await child.report()).shard
+            if not report.working or report.ticks != shard.report.ticks:
+                shard.quiet = 0
+            if report.state == ShardState.READY:
+                shard.failed_starts = 0
+            self._take_report(shard, report)
+
+    async def _watch(self, shard: _Shard) -> None:
+        """A stall is the fault of the stage that holds the step. Sleeps are counted, as the host may freeze."""
+        shard.quiet = 0
+        while True:
+            await asyncio.sleep(WATCH_SECONDS)
+            shard.quiet += WATCH_SECONDS
+            patience = self._settings.stall_timeout * (1 if shard.report.loaded else LOADING_PATIENCE)
+            if shard.quiet > patience + shard.assignment.quiet_seconds:
+                raise TensorherdError(f"the process that runs the model made no progress for {shard.quiet:.0f} s")
+
+    def _take_report(self, shard: _Shard, report: ShardReport) -> None:
+        report.crashes, report.failed_starts = shard.crashes, shard.failed_starts
+        if report.state == ShardState.FAILED and not report.unreachable:
+            shard.last_error = report.error
+        elif report.state == ShardState.LOADING and shard.failed_starts:
+            report.error.CopyFrom(shard.last_error)  # It may have started again before the coordinator heard why.
         old, shard.report = shard.report, report
-        if (old.state, old.port, old.progress, old.usage) != (report.state, report.port, report.progress, report.usage):
+        if _news(old) != _news(report):
             self._changed()
         if report.progress.seconds and not old.progress.seconds:
             self._tally.add_load(report.progress.seconds, succeeded=True)
-        if old.state == report.state:
-            return None
-        if report.state == ShardState.FAILED:
+        if old.state != report.state == ShardState.FAILED:
             log.warning("%s failed: %s", shard, report.error.message)
-        elif report.state == ShardState.READY:
+        elif old.state != report.state == ShardState.READY:
             log.info("serving %s", shard)
-        return report.state
+
+
+def _news(report: ShardReport) -> object:
+    return report.state, report.port, report.loaded, report.crashes, report.progress, report.usage

@@ -1,8 +1,10 @@
 """Commands that show the cluster and manage its nodes."""
 
+import json
 import sys
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -13,6 +15,7 @@ from tensorherd.units import format_size
 
 if TYPE_CHECKING:
     from tensorherd.client.results import Status
+    from tensorherd.v1.cluster_pb2 import ReplicaStatus
 
 app, nodes = typer.Typer(), typer.Typer(no_args_is_help=True, help="Manage workers.")
 app.add_typer(nodes, name="node")
@@ -37,6 +40,40 @@ def status(
         time.sleep(1)
 
 
+@app.command()
+def events(
+    follow: Annotated[bool, typer.Option("--follow", help="Go on with new ones as they happen.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each.")] = False,
+) -> None:
+    """Show what has happened to the cluster, and why."""
+    from tensorherd.client.results import plain
+
+    for event in connect().events(follow=follow):
+        line = f"{time.strftime('%F %T', time.localtime(event.time))}  {event.subject}: {event.message}"
+        print(json.dumps(plain(event)) if as_json else printable(line).replace("\n", " "), flush=True)
+
+
+@app.command()
+def backup(file: Path) -> None:
+    """Write the coordinator's state to a new FILE. It holds the CA's key, so keep it as safe as an admin token."""
+    connect().backup(file)
+    print(printable(f"Wrote {file}."))
+
+
+@nodes.command()
+def drain(name: str) -> None:
+    """Give a worker no new work, and wait until its shards, and any only copy of a chunk, have moved."""
+    connect().drain_node(name)
+    print(f"Drained {name}.")
+
+
+@nodes.command()
+def resume(name: str) -> None:
+    """Let a worker that was drained take work again."""
+    connect().resume_node(name)
+    print(f"Resumed {name}.")
+
+
 @nodes.command()
 def remove(name: str) -> None:
     """Take a worker out of the cluster for good, which frees its name. Its shards are placed elsewhere."""
@@ -58,11 +95,23 @@ def describe(now: "Status") -> str:
         "ZONE",
         "LABELS",
     )
-    shard_headings = ("DEPLOYMENT", "STATE", "REQUESTS", "KV USED", "NODE", "DEVICE", "LAYERS", "SHARD", "MEMORY")
+    shard_headings = (
+        "DEPLOYMENT",
+        "STATE",
+        "REPLICA",
+        "REQUESTS",
+        "KV USED",
+        "NODE",
+        "DEVICE",
+        "LAYERS",
+        "SHARD",
+        "MEMORY",
+    )
     parts = [
         table(node_headings, list(_node_rows(now))) if now.nodes else "No workers to show.",
         table(shard_headings, list(_shard_rows(now))) if now.deployments else "Nothing is deployed.",
         *(printable(f"{each.name}: {each.reason}") for each in now.deployments if each.reason),
+        *["The state was restored, so no chunk is freed until `tensorherd weights collect`."] * now.collection_held,
     ]
     return "\n\n".join(parts)
 
@@ -86,7 +135,7 @@ def _node_rows(now: "Status") -> Iterator[tuple[str, ...]]:
                 node.address,
                 *device,
                 f"{node.load:.0%}",
-                ",".join(node.roles),
+                ",".join([*node.roles, *["standby"] * node.standby]),
                 node.zone,
                 labels,
             )
@@ -95,11 +144,20 @@ def _node_rows(now: "Status") -> Iterator[tuple[str, ...]]:
 def _shard_rows(now: "Status") -> Iterator[tuple[str, ...]]:
     for deployment in now.deployments:
         if not deployment.replicas:
-            yield deployment.name, deployment.state, *[""] * 7
+            yield deployment.name, deployment.state, *[""] * 8
         for replica in deployment.replicas:
             usage = replica.usage
             use = (str(usage.running + usage.waiting), f"{usage.kv_pages_used / max(usage.kv_pages, 1):.0%}")
-            for stage, shard in enumerate(replica.shards):
-                lead = ("",) * 4 if stage else (deployment.name, deployment.state, *use)
+            for stage, shard in enumerate((*replica.shards, *replica.incoming)):
+                lead = ("",) * 5 if stage else (deployment.name, deployment.state, _replica_name(replica), *use)
                 layers = f"{shard.layers[0]}-{shard.layers[1] - 1}"
                 yield *lead, shard.node, shard.device, layers, shard.state, format_size(shard.memory_bytes)
+
+
+def _replica_name(replica: "ReplicaStatus") -> str:
+    notes = {
+        "retiring": replica.retiring,
+        "unhealthy": not replica.healthy,
+        replica.breaker: replica.breaker != "closed",
+    }
+    return ",".join([replica.id, *(note for note, applies in notes.items() if applies)])

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import time
 from pathlib import Path
@@ -15,6 +16,7 @@ from tensorherd.settings import CoordinatorSettings, WorkerSettings, state_home
 app = typer.Typer()
 _UPS_OWN = ("dir", "name", "join", "listen", "advertise")
 """The variables that `up` does not pass on, since each of its daemons needs its own value."""
+_STORAGE = "dir$|etcd|cluster_key$"
 Config = Annotated[Path | None, typer.Option(help="A YAML file with the same keys as the flags.")]
 
 
@@ -26,6 +28,17 @@ def coordinator(config: Config = None, **flags: Any) -> None:
     from tensorherd.coordinator.daemon import run_coordinator
 
     run_coordinator(settings)
+
+
+@app.command()
+@flags_of(CoordinatorSettings, without=[key for key in CoordinatorSettings.model_fields if not re.match(_STORAGE, key)])
+def restore(file: Path, config: Config = None, **flags: Any) -> None:
+    """Fill a coordinator's empty directory, or an empty etcd, from a backup. Then start the coordinator."""
+    settings = CoordinatorSettings.load(flags, config, os.environ)
+    from tensorherd.coordinator.restoring import restore
+
+    restore(file, settings)
+    print("Restored. Start the coordinator; once its catalog looks right, run `tensorherd weights collect`.")
 
 
 @app.command()

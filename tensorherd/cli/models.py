@@ -1,5 +1,6 @@
 """Commands that deploy and call models."""
 
+import contextlib
 import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any
@@ -23,18 +24,34 @@ def deploy(
     model: Annotated[str, typer.Argument(help=DeploymentSpec.model_fields["model"].description)], **spec: Any
 ) -> None:
     """Place a model on the workers, and wait until it is ready."""
+    with _showing("deployment") as progress:
+        deployed = connect().deploy(model, **progress, **spec)
+    print(f"{deployed.name} is ready. Try: tensorherd chat {deployed.name}")
+
+
+@app.command()
+@flags_of(DeploymentSpec, without=["name"])
+def update(name: str, **changes: Any) -> None:
+    """Change a deployment's weights or options, with no failed request. The value `default` restores an option."""
+    client = connect()
+    with _showing("update") as progress:
+        client.update(
+            name, **progress, **{key: None if value == "default" else value for key, value in changes.items()}
+        )
+    versions = {replica.version for replica in client.status().deployment(name).replicas}
+    print(printable(f"{name} runs {', '.join(sorted(versions))}."))
+
+
+@contextlib.contextmanager
+def _showing(work: str) -> Iterator[dict[str, Any]]:
     from tensorherd.cli.progress import DeployProgress
 
-    client = connect()
     try:
-        with DeployProgress() as progress:
-            deployed = client.deploy(model, progress=progress.show, upload_progress=progress.show_upload, **spec)
+        with DeployProgress() as bars:
+            yield {"progress": bars.show, "upload_progress": bars.show_upload}
     except KeyboardInterrupt:
-        print(
-            "The deployment goes on; see `tensorherd status`, or stop it with `tensorherd undeploy`.", file=sys.stderr
-        )
+        print(f"The {work} goes on; see `tensorherd status`.", file=sys.stderr)
         raise
-    print(f"{deployed.name} is ready. Try: tensorherd chat {deployed.name}")
 
 
 @app.command()

@@ -35,13 +35,18 @@ class Bars:
 
 
 class DeployProgress(Bars):
+    _told = False
+
     def show(self, status: DeploymentStatus) -> None:
-        if not status.replicas:
+        if not status.replicas and not self._told:
+            self._told = True
             self._progress.console.print("Checking the model and planning...", highlight=False)
-        for number, replica in enumerate(status.replicas):
+        for replica in status.replicas:
             for stage, shard in enumerate(replica.shards):
                 label = f"{shard.node} {shard.device}, layers {shard.layers[0]}-{shard.layers[1] - 1}"
-                self.set((number, stage), label, shard.progress.loaded_bytes, shard.progress.total_bytes, shard.state)
+                self.set(
+                    (replica.id, stage), label, shard.progress.loaded_bytes, shard.progress.total_bytes, shard.state
+                )
 
     def show_upload(self, done: int, total: int) -> None:
         self.set("upload", "publishing", done, total)

@@ -74,7 +74,7 @@ def prefetch(
 
 @commands.command("list")
 def list_(as_json: Json = False) -> None:
-    """List the versions, and the Hub commits and shared folders that are cached."""
+    """List the versions, and the Hub commits and shared folders that have been read."""
     versions = connect().weights.list()
     if as_json:
         print_json([dataclasses.asdict(each) for each in versions])
@@ -85,13 +85,14 @@ def list_(as_json: Json = False) -> None:
             each.version[:12],
             format_size(each.size),
             str(each.tensors),
-            f"{each.copies_held} of {each.copies}" if each.copies else "cached",
+            f"{each.copies_held} of {each.copies}" if each.copies else "origin",
+            str(each.keep or "all") if each.copies else "",
             time.strftime("%F %T", time.localtime(each.created_at)),
             ",".join(each.deployments),
         )
         for each in versions
     ]
-    headings = ("NAME", "VERSION", "SIZE", "TENSORS", "COPIES", "CREATED", "DEPLOYED AS")
+    headings = ("NAME", "VERSION", "SIZE", "TENSORS", "COPIES", "KEEP", "CREATED", "DEPLOYED AS")
     print(table(headings, rows) if rows else "The store is empty.")
     for each in versions:
         if each.problem:
@@ -110,7 +111,7 @@ def info(model: Model, as_json: Json = False) -> None:
         for name, each in described.tensors.items()
     ]
     rows += [(name, "file", "", format_size(size)) for name, size in described.files.items()]
-    print(printable(f"{described.name}@{described.version}, {format_size(described.size)}\n"))
+    print(printable(f"{described.name}@{described.version}".rstrip("@") + f", {format_size(described.size)}\n"))
     print(table(("NAME", "DTYPE", "SHAPE", "SIZE"), rows))
 
 
@@ -119,6 +120,13 @@ def remove(model: Model) -> None:
     """Remove one version, or every version of a name. The workers free its chunks shortly after."""
     for each in connect().weights.remove(model):
         print(printable(f"Removed {each.name}@{each.version}."))
+
+
+@commands.command()
+def collect() -> None:
+    """After a restore, let workers free the chunks that the restored catalog does not name."""
+    connect().allow_collection()
+    print("Workers will free the chunks that no version names.")
 
 
 @commands.command()

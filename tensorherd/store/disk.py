@@ -47,6 +47,8 @@ class Disk:
         self._changes = self.used = self.promised = 0
         self.on_loss: Callable[[], object] = lambda: None
         """Called, on any thread, when a promised copy is found damaged or gone."""
+        self.on_full: Callable[[], object] = lambda: None
+        """Called to give up surplus copies before a new one is refused."""
         self.recount()
         self.budget = budget if isinstance(budget, int) else int(budget * (self.used + shutil.disk_usage(root).free))
 
@@ -94,9 +96,12 @@ class Disk:
     def write(self, key: bytes, chunk: Chunk, *, promising: bool = False) -> None:
         """Add a chunk to the cache, whole or not at all, or raise `DoesNotFit`. If `promising`, start to sync it."""
         size, temporary = len(chunk.packed), Path(f"{self._incoming}/{os.getpid()}-{threading.get_ident()}")
+        if self.read(key, touch=False):
+            return
+        self.shrink(self.budget - size)
+        if self.used + size > self.budget and promising:
+            self.on_full()
         with self._lock:
-            if key in self:
-                return
             self.shrink(self.budget - size)
             if self.used + size > self.budget:
                 raise DoesNotFit(f"its --disk of {format_size(self.budget)} is full of copies and chunks in use")
@@ -121,12 +126,16 @@ class Disk:
             with self._lock:
                 self.used, self._changes = self.used - size, self._changes + 1
 
-    def promise(self, key: bytes) -> bool:
-        """Make a chunk that is here a promised copy, and say whether it was here. `sync` completes that."""
+    def promise(self, key: bytes, *, verify: bool = False) -> bool:
+        """Make a chunk that is here a promised copy, and say whether it was here. `sync` completes that.
+
+        One that is already a copy is read only to `verify` it.
+        """
         copy, cached = self._paths(key)
         with self._lock:
-            if os.path.exists(copy):  # noqa: PTH110
-                return True
+            promised = os.path.exists(copy)  # noqa: PTH110
+        if promised and (not verify or self.read(key, cached=False)):
+            return True
         if (chunk := self.read(key, touch=False)) is None:
             return False
         try:
@@ -166,6 +175,7 @@ class Disk:
                 if is_surplus(key) and not self._is_pinned(key):
                     os.rename(*self._paths(key))  # noqa: PTH104
                     self.promised, self._changes = self.promised - status.st_size, self._changes + 1
+                    self._scanned_at = -RESCAN_SECONDS
 
     def collect(self, is_garbage: Callable[[bytes, float], bool]) -> None:
         """Drop from the cache. The question takes a key, and the seconds since that chunk was used."""

@@ -84,6 +84,16 @@ class Manifest:
     def numbers(self, place: int) -> range:
         return range(self._starts[place], self._starts[place + 1])
 
+    def runs(self, tensors: Iterable[str]) -> list[int]:
+        """The numbers of some tensors' chunks, as pairs of a first and an end."""
+        bounds: list[int] = []
+        for run in map(self.numbers, sorted(set(map(self.place, tensors)))):
+            if bounds[-1:] == [run.start]:
+                bounds[-1] = run.stop
+            else:
+                bounds += [run.start, run.stop]
+        return bounds
+
     def locate(self, number: int) -> tuple[Entry, range]:
         """A chunk's entry, and the bytes of it that the chunk holds."""
         place = bisect.bisect_right(self._starts, number) - 1

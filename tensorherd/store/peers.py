@@ -11,19 +11,19 @@ from typing import Any, Literal
 
 import grpc
 
-from tensorherd.errors import Unavailable
+from tensorherd.errors import Disconnected, Unavailable
 from tensorherd.store.homes import Homes
 from tensorherd.v1.store_pb2 import Member
 from tensorherd.v1.store_pb2_grpc import StoreStub
 from tensorherd.wire.certificates import Credentials
 from tensorherd.wire.channels import dial_worker
-from tensorherd.wire.status import calling
+from tensorherd.wire.status import calling, unreachable
 
 Selection = Literal["nearest", "round-robin"]
 OTHER_ZONE = 4
 """How many times faster a peer in another zone must be to count as equal."""
 DOWN_SECONDS = 3
-"""After a failure, a peer is the last resort for this long."""
+"""After a failure, a peer is the last resort for this long. That doubles until it answers again."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,7 @@ class Dialling:
     keepalive: float
     connect_timeout: float
     chunk_timeout: float | None
+    name: str = "this machine"
     serving: Callable[[], bool] = bool
     """Whether this host is serving a model."""
 
@@ -42,24 +43,28 @@ class Peer:
         self._lock, self._turn = threading.Lock(), threading.Lock()
         self._connection: tuple[grpc.Channel, StoreStub] | None = None
         self._closed = self._serving = False
-        self._failed_at = -DOWN_SECONDS * 1.0
+        self._down_until, self._rest = 0.0, DOWN_SECONDS
         self.calls = 0
         self.seconds = 0.001
         """What a chunk has lately taken, which follows both distance and load."""
 
     @property
     def is_down(self) -> bool:
-        return time.monotonic() - self._failed_at < DOWN_SECONDS
+        return time.monotonic() < self._down_until
 
     def fail(self) -> None:
-        self._failed_at = time.monotonic()
+        if not self.is_down:
+            self._down_until, self._rest = time.monotonic() + self._rest, min(2 * self._rest, 32 * DOWN_SECONDS)
 
     def call(self, method: str, request: Any) -> Any:
         """While either side serves a model, chunks go one at a time, and the link rests as long as each took."""
         paced = method != "Survey" and (self._serving or self._dialling.serving())
         with self._turn if paced else contextlib.nullcontext(), self._counted() as sharing:
             start = time.monotonic()
-            reply = self._call(method, request)
+            try:
+                reply, self._rest = self._call(method, request), DOWN_SECONDS
+            except Disconnected as error:
+                raise unreachable(self._dialling.name, self.member.name, self.member.address, error) from None
             if method != "Survey":
                 self._serving, seconds = reply.serving, time.monotonic() - start - getattr(reply, "waited_seconds", 0)
                 if method == "Put" or reply.HasField("chunk"):
@@ -95,7 +100,7 @@ class Peer:
                 channel = grpc.secure_channel(target, tls, options)
                 self._connection = (channel, StoreStub(channel))
             connection = self._connection
-        with calling(f"{member.name} at {member.address}"):
+        with calling("it"):
             try:
                 return getattr(connection[1], method)(request, timeout=dialling.chunk_timeout)
             except ValueError:

@@ -72,7 +72,7 @@ def first_success(host: Host, what: str, attempts: Callable[[], Iterator[Attempt
         if time.monotonic() >= deadline or (errors and not any(error.retryable for error in errors)):
             lost = Unavailable("no connected worker has it")
             cause = min(errors, key=lambda e: (type(e) is not BadData, type(e) is not NeedsUpload), default=lost)
-            raise type(cause)(f"cannot {what}: {cause}")
+            raise type(cause)(str(cause) if str(cause).startswith(f"cannot {what}") else f"cannot {what}: {cause}")
         time.sleep(0.25)
 
 
@@ -126,7 +126,9 @@ class Transfer:
         """Peers that cannot read the origin."""
         self.upstream, self._upstream_misses = "", 0
 
-    def fetch(self, number: int, *, bypass: bool = False, relayed: bool = False, keep: bool = False) -> Fetched:
+    def fetch(
+        self, number: int, *, bypass: bool = False, relayed: bool = False, keep: bool = False, promising: bool = False
+    ) -> Fetched:
         """`relayed` is on behalf of a host that cannot read the origin. With `keep`, a full disk is an error."""
         host, key = self._host, self.manifest.key(number)
         with host.fetching(key) as (chunk, announce):
@@ -142,7 +144,7 @@ class Transfer:
                 if not bypass and not keep:
                     host.cache(key, fetched.chunk)
             if keep and host.disk:
-                host.disk.write(key, fetched.chunk)
+                host.disk.write(key, fetched.chunk, promising=promising)
             announce(fetched.chunk)
             return fetched
 

@@ -163,10 +163,13 @@ class VersionStatus(_message.Message):
     COPIES_FIELD_NUMBER: _builtins.int
     DEPLOYMENTS_FIELD_NUMBER: _builtins.int
     PROBLEM_FIELD_NUMBER: _builtins.int
+    KEEP_FIELD_NUMBER: _builtins.int
     copies: _builtins.int
     """Every chunk is known to be synced on at least this many of the connected workers."""
     problem: _builtins.str
     """Why it has fewer copies than it should."""
+    keep: _builtins.int
+    """The bound on the versions of its name. 0 is none."""
     @_builtins.property
     def version(self) -> _store_pb2.Version: ...
     @_builtins.property
@@ -178,10 +181,11 @@ class VersionStatus(_message.Message):
         copies: _builtins.int = ...,
         deployments: _abc.Iterable[_builtins.str] | None = ...,
         problem: _builtins.str = ...,
+        keep: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["version", b"version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "deployments", b"deployments", "problem", b"problem", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "deployments", b"deployments", "keep", b"keep", "problem", b"problem", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

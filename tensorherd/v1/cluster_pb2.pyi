@@ -67,6 +67,12 @@ class ClusterStatus(_message.Message):
 
     NODES_FIELD_NUMBER: _builtins.int
     DEPLOYMENTS_FIELD_NUMBER: _builtins.int
+    LEADER_FIELD_NUMBER: _builtins.int
+    COLLECTION_HELD_FIELD_NUMBER: _builtins.int
+    leader: _builtins.str
+    """The address of the coordinator that leads."""
+    collection_held: _builtins.bool
+    """See Collect."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]: ...
     @_builtins.property
@@ -76,14 +82,93 @@ class ClusterStatus(_message.Message):
         *,
         nodes: _abc.Iterable[Global___NodeStatus] | None = ...,
         deployments: _abc.Iterable[Global___DeploymentStatus] | None = ...,
+        leader: _builtins.str = ...,
+        collection_held: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["deployments", b"deployments", "nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["collection_held", b"collection_held", "deployments", b"deployments", "leader", b"leader", "nodes", b"nodes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ClusterStatus: _TypeAlias = ClusterStatus  # noqa: Y015
+
+@_typing.final
+class EventsRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FOLLOW_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    follow: _builtins.bool
+    after: _builtins.int
+    """Only those with a higher number."""
+    def __init__(
+        self,
+        *,
+        follow: _builtins.bool = ...,
+        after: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "follow", b"follow"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___EventsRequest: _TypeAlias = EventsRequest  # noqa: Y015
+
+@_typing.final
+class Event(_message.Message):
+    """The latest are stored, under "event/NUMBER"."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NUMBER_FIELD_NUMBER: _builtins.int
+    TIME_FIELD_NUMBER: _builtins.int
+    SUBJECT_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    number: _builtins.int
+    time: _builtins.float
+    """Seconds since 1970."""
+    subject: _builtins.str
+    """The name of a deployment or a worker, or "coordinator"."""
+    message: _builtins.str
+    def __init__(
+        self,
+        *,
+        number: _builtins.int = ...,
+        time: _builtins.float = ...,
+        subject: _builtins.str = ...,
+        message: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "number", b"number", "subject", b"subject", "time", b"time"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Event: _TypeAlias = Event  # noqa: Y015
+
+@_typing.final
+class Record(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    key: _builtins.str
+    value: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        key: _builtins.str = ...,
+        value: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Record: _TypeAlias = Record  # noqa: Y015
 
 @_typing.final
 class NodeStatus(_message.Message):
@@ -138,13 +223,15 @@ class NodeStatus(_message.Message):
     LOAD_FIELD_NUMBER: _builtins.int
     PLANNED_BYTES_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
+    STANDBY_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
-    """available, busy, offline or failed."""
+    """available, busy, draining, offline or failed."""
     address: _builtins.str
     zone: _builtins.str
     load: _builtins.float
     """The share of the host's CPU time in use, from 0 to 1."""
+    standby: _builtins.bool
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -169,10 +256,11 @@ class NodeStatus(_message.Message):
         load: _builtins.float = ...,
         planned_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         roles: _abc.Iterable[_builtins.str] | None = ...,
+        standby: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "labels", b"labels", "load", b"load", "name", b"name", "planned_bytes", b"planned_bytes", "roles", b"roles", "state", b"state", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "labels", b"labels", "load", b"load", "name", b"name", "planned_bytes", b"planned_bytes", "roles", b"roles", "standby", b"standby", "state", b"state", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -191,7 +279,7 @@ class DeploymentStatus(_message.Message):
     REPLICAS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
-    """planning, deploying, ready, degraded or failed."""
+    """planning, deploying, ready, degraded, updating or failed."""
     reason: _builtins.str
     """Why it is not ready."""
     model: _builtins.str
@@ -226,21 +314,48 @@ class ReplicaStatus(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     KV_TOKENS_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    BREAKER_FIELD_NUMBER: _builtins.int
+    HEALTHY_FIELD_NUMBER: _builtins.int
+    RETIRING_FIELD_NUMBER: _builtins.int
+    INCOMING_FIELD_NUMBER: _builtins.int
+    REQUESTS_FIELD_NUMBER: _builtins.int
     kv_tokens: _builtins.int
+    id: _builtins.str
+    version: _builtins.str
+    """The weights that it runs, as "NAME@VERSION"."""
+    breaker: _builtins.str
+    """closed, open or half-open."""
+    healthy: _builtins.bool
+    retiring: _builtins.bool
+    requests: _builtins.int
+    """Requests that this coordinator has sent it."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardStatus]: ...
     @_builtins.property
     def usage(self) -> _node_pb2.Usage: ...
+    @_builtins.property
+    def incoming(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardStatus]:
+        """Shards that are loading to take over from those that are `migrating`."""
+
     def __init__(
         self,
         *,
         shards: _abc.Iterable[Global___ShardStatus] | None = ...,
         kv_tokens: _builtins.int = ...,
         usage: _node_pb2.Usage | None = ...,
+        id: _builtins.str = ...,
+        version: _builtins.str = ...,
+        breaker: _builtins.str = ...,
+        healthy: _builtins.bool = ...,
+        retiring: _builtins.bool = ...,
+        incoming: _abc.Iterable[Global___ShardStatus] | None = ...,
+        requests: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_tokens", b"kv_tokens", "shards", b"shards", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["breaker", b"breaker", "healthy", b"healthy", "id", b"id", "incoming", b"incoming", "kv_tokens", b"kv_tokens", "requests", b"requests", "retiring", b"retiring", "shards", b"shards", "usage", b"usage", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -261,7 +376,7 @@ class ShardStatus(_message.Message):
     node: _builtins.str
     device: _builtins.str
     state: _builtins.str
-    """pending, loading, ready or failed."""
+    """pending, loading, ready, migrating or failed."""
     error: _builtins.str
     memory_bytes: _builtins.int
     """Weights, KV cache and activations, as planned."""

@@ -51,6 +51,16 @@ class ClusterStub(object):
                 request_serializer=tensorherd_dot_v1_dot_cluster__pb2.DeployRequest.SerializeToString,
                 response_deserializer=tensorherd_dot_v1_dot_cluster__pb2.DeploymentStatus.FromString,
                 _registered_method=True)
+        self.Update = channel.unary_stream(
+                '/tensorherd.v1.Cluster/Update',
+                request_serializer=tensorherd_dot_v1_dot_cluster__pb2.DeployRequest.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_cluster__pb2.DeploymentStatus.FromString,
+                _registered_method=True)
+        self.Events = channel.unary_stream(
+                '/tensorherd.v1.Cluster/Events',
+                request_serializer=tensorherd_dot_v1_dot_cluster__pb2.EventsRequest.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_cluster__pb2.Event.FromString,
+                _registered_method=True)
         self.Undeploy = channel.unary_unary(
                 '/tensorherd.v1.Cluster/Undeploy',
                 request_serializer=tensorherd_dot_v1_dot_cluster__pb2.Named.SerializeToString,
@@ -74,6 +84,26 @@ class ClusterStub(object):
         self.RemoveNode = channel.unary_unary(
                 '/tensorherd.v1.Cluster/RemoveNode',
                 request_serializer=tensorherd_dot_v1_dot_cluster__pb2.Named.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.DrainNode = channel.unary_unary(
+                '/tensorherd.v1.Cluster/DrainNode',
+                request_serializer=tensorherd_dot_v1_dot_cluster__pb2.Named.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.ResumeNode = channel.unary_unary(
+                '/tensorherd.v1.Cluster/ResumeNode',
+                request_serializer=tensorherd_dot_v1_dot_cluster__pb2.Named.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Backup = channel.unary_stream(
+                '/tensorherd.v1.Cluster/Backup',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_cluster__pb2.Record.FromString,
+                _registered_method=True)
+        self.Collect = channel.unary_unary(
+                '/tensorherd.v1.Cluster/Collect',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
 
@@ -103,6 +133,20 @@ class ClusterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Update(self, request, context):
+        """Like Deploy. The spec holds the name and the keys that change, with null for a default. Scope: operator.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Events(self, request, context):
+        """The latest, oldest first. Scope: operator.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Undeploy(self, request, context):
         """Returns when the shards on live nodes have stopped. Scope: operator.
         """
@@ -111,7 +155,7 @@ class ClusterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CreateToken(self, request, context):
-        """Scope of these four: admin.
+        """Scope of the rest: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -136,6 +180,33 @@ class ClusterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DrainNode(self, request, context):
+        """Returns when the worker runs no shard, and holds no chunk's only copy.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeNode(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backup(self, request, context):
+        """Every stored record, at one moment.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Collect(self, request, context):
+        """After a restore, lets workers free the chunks that the catalog does not name.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -153,6 +224,16 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Deploy,
                     request_deserializer=tensorherd_dot_v1_dot_cluster__pb2.DeployRequest.FromString,
                     response_serializer=tensorherd_dot_v1_dot_cluster__pb2.DeploymentStatus.SerializeToString,
+            ),
+            'Update': grpc.unary_stream_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=tensorherd_dot_v1_dot_cluster__pb2.DeployRequest.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_cluster__pb2.DeploymentStatus.SerializeToString,
+            ),
+            'Events': grpc.unary_stream_rpc_method_handler(
+                    servicer.Events,
+                    request_deserializer=tensorherd_dot_v1_dot_cluster__pb2.EventsRequest.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_cluster__pb2.Event.SerializeToString,
             ),
             'Undeploy': grpc.unary_unary_rpc_method_handler(
                     servicer.Undeploy,
@@ -177,6 +258,26 @@ def add_ClusterServicer_to_server(servicer, server):
             'RemoveNode': grpc.unary_unary_rpc_method_handler(
                     servicer.RemoveNode,
                     request_deserializer=tensorherd_dot_v1_dot_cluster__pb2.Named.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'DrainNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.DrainNode,
+                    request_deserializer=tensorherd_dot_v1_dot_cluster__pb2.Named.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'ResumeNode': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeNode,
+                    request_deserializer=tensorherd_dot_v1_dot_cluster__pb2.Named.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'Backup': grpc.unary_stream_rpc_method_handler(
+                    servicer.Backup,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_cluster__pb2.Record.SerializeToString,
+            ),
+            'Collect': grpc.unary_unary_rpc_method_handler(
+                    servicer.Collect,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
     }
@@ -262,6 +363,60 @@ class Cluster(object):
             '/tensorherd.v1.Cluster/Deploy',
             tensorherd_dot_v1_dot_cluster__pb2.DeployRequest.SerializeToString,
             tensorherd_dot_v1_dot_cluster__pb2.DeploymentStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorherd.v1.Cluster/Update',
+            tensorherd_dot_v1_dot_cluster__pb2.DeployRequest.SerializeToString,
+            tensorherd_dot_v1_dot_cluster__pb2.DeploymentStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Events(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorherd.v1.Cluster/Events',
+            tensorherd_dot_v1_dot_cluster__pb2.EventsRequest.SerializeToString,
+            tensorherd_dot_v1_dot_cluster__pb2.Event.FromString,
             options,
             channel_credentials,
             insecure,
@@ -396,6 +551,114 @@ class Cluster(object):
             target,
             '/tensorherd.v1.Cluster/RemoveNode',
             tensorherd_dot_v1_dot_cluster__pb2.Named.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DrainNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Cluster/DrainNode',
+            tensorherd_dot_v1_dot_cluster__pb2.Named.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeNode(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Cluster/ResumeNode',
+            tensorherd_dot_v1_dot_cluster__pb2.Named.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Backup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorherd.v1.Cluster/Backup',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            tensorherd_dot_v1_dot_cluster__pb2.Record.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Collect(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Cluster/Collect',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,

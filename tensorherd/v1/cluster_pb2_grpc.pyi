@@ -40,14 +40,25 @@ class ClusterStub:
     """Scope: operator. With `infer`, only the names, models and states of deployments."""
     Deploy: _grpc.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]
     """Streams progress until the deployment is ready. If it fails, nothing of it remains. Scope: operator."""
+    Update: _grpc.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]
+    """Like Deploy. The spec holds the name and the keys that change, with null for a default. Scope: operator."""
+    Events: _grpc.UnaryStreamMultiCallable[_cluster_pb2.EventsRequest, _cluster_pb2.Event]
+    """The latest, oldest first. Scope: operator."""
     Undeploy: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]
     """Returns when the shards on live nodes have stopped. Scope: operator."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.CreateTokenRequest, _cluster_pb2.CreatedToken]
-    """Scope of these four: admin."""
+    """Scope of the rest: admin."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.TokenList]
     RevokeToken: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]
     RemoveNode: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]
     """Forgets a worker's identity, which frees its name."""
+    DrainNode: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]
+    """Returns when the worker runs no shard, and holds no chunk's only copy."""
+    ResumeNode: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]
+    Backup: _grpc.UnaryStreamMultiCallable[_empty_pb2.Empty, _cluster_pb2.Record]
+    """Every stored record, at one moment."""
+    Collect: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _empty_pb2.Empty]
+    """After a restore, lets workers free the chunks that the catalog does not name."""
 
 @_typing.type_check_only
 class ClusterAsyncStub(ClusterStub):
@@ -60,14 +71,25 @@ class ClusterAsyncStub(ClusterStub):
     """Scope: operator. With `infer`, only the names, models and states of deployments."""
     Deploy: _aio.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]  # type: ignore[assignment]
     """Streams progress until the deployment is ready. If it fails, nothing of it remains. Scope: operator."""
+    Update: _aio.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]  # type: ignore[assignment]
+    """Like Deploy. The spec holds the name and the keys that change, with null for a default. Scope: operator."""
+    Events: _aio.UnaryStreamMultiCallable[_cluster_pb2.EventsRequest, _cluster_pb2.Event]  # type: ignore[assignment]
+    """The latest, oldest first. Scope: operator."""
     Undeploy: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]  # type: ignore[assignment]
     """Returns when the shards on live nodes have stopped. Scope: operator."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_cluster_pb2.CreateTokenRequest, _cluster_pb2.CreatedToken]  # type: ignore[assignment]
-    """Scope of these four: admin."""
+    """Scope of the rest: admin."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.TokenList]  # type: ignore[assignment]
     RevokeToken: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]  # type: ignore[assignment]
     RemoveNode: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]  # type: ignore[assignment]
     """Forgets a worker's identity, which frees its name."""
+    DrainNode: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Returns when the worker runs no shard, and holds no chunk's only copy."""
+    ResumeNode: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]  # type: ignore[assignment]
+    Backup: _aio.UnaryStreamMultiCallable[_empty_pb2.Empty, _cluster_pb2.Record]  # type: ignore[assignment]
+    """Every stored record, at one moment."""
+    Collect: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _empty_pb2.Empty]  # type: ignore[assignment]
+    """After a restore, lets workers free the chunks that the catalog does not name."""
 
 class ClusterServicer(metaclass=_abc_1.ABCMeta):
     """Served by the coordinator. Each call carries `authorization: Bearer TOKEN`."""
@@ -97,6 +119,22 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         """Streams progress until the deployment is ready. If it fails, nothing of it remains. Scope: operator."""
 
     @_abc_1.abstractmethod
+    def Update(
+        self,
+        request: _cluster_pb2.DeployRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cluster_pb2.DeploymentStatus], _abc.AsyncIterator[_cluster_pb2.DeploymentStatus]]:
+        """Like Deploy. The spec holds the name and the keys that change, with null for a default. Scope: operator."""
+
+    @_abc_1.abstractmethod
+    def Events(
+        self,
+        request: _cluster_pb2.EventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cluster_pb2.Event], _abc.AsyncIterator[_cluster_pb2.Event]]:
+        """The latest, oldest first. Scope: operator."""
+
+    @_abc_1.abstractmethod
     def Undeploy(
         self,
         request: _cluster_pb2.Named,
@@ -110,7 +148,7 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.CreateTokenRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.CreatedToken, _abc.Awaitable[_cluster_pb2.CreatedToken]]:
-        """Scope of these four: admin."""
+        """Scope of the rest: admin."""
 
     @_abc_1.abstractmethod
     def ListTokens(
@@ -133,5 +171,36 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Forgets a worker's identity, which frees its name."""
+
+    @_abc_1.abstractmethod
+    def DrainNode(
+        self,
+        request: _cluster_pb2.Named,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Returns when the worker runs no shard, and holds no chunk's only copy."""
+
+    @_abc_1.abstractmethod
+    def ResumeNode(
+        self,
+        request: _cluster_pb2.Named,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]: ...
+
+    @_abc_1.abstractmethod
+    def Backup(
+        self,
+        request: _empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_cluster_pb2.Record], _abc.AsyncIterator[_cluster_pb2.Record]]:
+        """Every stored record, at one moment."""
+
+    @_abc_1.abstractmethod
+    def Collect(
+        self,
+        request: _empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """After a restore, lets workers free the chunks that the catalog does not name."""
 
 def add_ClusterServicer_to_server(servicer: ClusterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorherd/v1/inference.proto\x12\rtensorherd.v1\"\xbd\x01\n\x0fGenerateRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x17.tensorherd.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x13.tensorherd.v1.ChatH\x00\x12)\n\x08sampling\x18\x05 \x01(\x0b\x32\x17.tensorherd.v1.SamplingB\x08\n\x06prompt\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"4\n\x04\x43hat\x12,\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.tensorherd.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xa8\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x12\n\nignore_eos\x18\x0b \x01(\x08\x12\x10\n\x08logprobs\x18\x0c \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seed\"h\n\x05Piece\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x32O\n\tInference\x12\x42\n\x08Generate\x12\x1e.tensorherd.v1.GenerateRequest\x1a\x14.tensorherd.v1.Piece0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorherd/v1/inference.proto\x12\rtensorherd.v1\"\xf5\x01\n\x0fGenerateRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x17.tensorherd.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x13.tensorherd.v1.ChatH\x00\x12)\n\x08sampling\x18\x05 \x01(\x0b\x32\x17.tensorherd.v1.Sampling\x12\x0f\n\x07session\x18\x06 \x01(\t\x12%\n\x06resume\x18\x07 \x01(\x0b\x32\x15.tensorherd.v1.ResumeB\x08\n\x06prompt\":\n\x06Resume\x12\x0f\n\x07weights\x18\x01 \x01(\x0c\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"4\n\x04\x43hat\x12,\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.tensorherd.v1.ChatMessage\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"\xa8\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x12\n\nignore_eos\x18\x0b \x01(\x08\x12\x10\n\x08logprobs\x18\x0c \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seed\"\xa0\x01\n\x05Piece\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x0f\n\x07version\x18\x06 \x01(\t\x12%\n\x06resume\x18\x07 \x01(\x0b\x32\x15.tensorherd.v1.Resume2O\n\tInference\x12\x42\n\x08Generate\x12\x1e.tensorherd.v1.GenerateRequest\x1a\x14.tensorherd.v1.Piece0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,17 +32,19 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorherd.v1.inference_pb2
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_GENERATEREQUEST']._serialized_start=49
-  _globals['_GENERATEREQUEST']._serialized_end=238
-  _globals['_TOKENIDS']._serialized_start=240
-  _globals['_TOKENIDS']._serialized_end=263
-  _globals['_CHAT']._serialized_start=265
-  _globals['_CHAT']._serialized_end=317
-  _globals['_CHATMESSAGE']._serialized_start=319
-  _globals['_CHATMESSAGE']._serialized_end=363
-  _globals['_SAMPLING']._serialized_start=366
-  _globals['_SAMPLING']._serialized_end=790
-  _globals['_PIECE']._serialized_start=792
-  _globals['_PIECE']._serialized_end=896
-  _globals['_INFERENCE']._serialized_start=898
-  _globals['_INFERENCE']._serialized_end=977
+  _globals['_GENERATEREQUEST']._serialized_end=294
+  _globals['_RESUME']._serialized_start=296
+  _globals['_RESUME']._serialized_end=354
+  _globals['_TOKENIDS']._serialized_start=356
+  _globals['_TOKENIDS']._serialized_end=379
+  _globals['_CHAT']._serialized_start=381
+  _globals['_CHAT']._serialized_end=433
+  _globals['_CHATMESSAGE']._serialized_start=435
+  _globals['_CHATMESSAGE']._serialized_end=479
+  _globals['_SAMPLING']._serialized_start=482
+  _globals['_SAMPLING']._serialized_end=906
+  _globals['_PIECE']._serialized_start=909
+  _globals['_PIECE']._serialized_end=1069
+  _globals['_INFERENCE']._serialized_start=1071
+  _globals['_INFERENCE']._serialized_end=1150
 # @@protoc_insertion_point(module_scope)

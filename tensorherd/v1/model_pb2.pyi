@@ -84,6 +84,8 @@ class Unit(_message.Message):
     PACKED_BYTES_FIELD_NUMBER: _builtins.int
     KV_VALUES_FIELD_NUMBER: _builtins.int
     STATE_BYTES_FIELD_NUMBER: _builtins.int
+    STORED_BYTES_FIELD_NUMBER: _builtins.int
+    CHUNKS_FIELD_NUMBER: _builtins.int
     parameters: _builtins.int
     active_parameters: _builtins.int
     """Those that one token is multiplied by: fewer in a mixture of experts, none in an embedding."""
@@ -93,6 +95,10 @@ class Unit(_message.Message):
     """Numbers in the KV cache for each token."""
     state_bytes: _builtins.int
     """Recurrent state for each sequence."""
+    stored_bytes: _builtins.int
+    """In the checkpoint, and the numbers of the chunks that hold it, as pairs of a first and an end."""
+    @_builtins.property
+    def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
         self,
         *,
@@ -101,10 +107,12 @@ class Unit(_message.Message):
         packed_bytes: _builtins.int = ...,
         kv_values: _builtins.int = ...,
         state_bytes: _builtins.int = ...,
+        stored_bytes: _builtins.int = ...,
+        chunks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_parameters", b"active_parameters", "kv_values", b"kv_values", "packed_bytes", b"packed_bytes", "parameters", b"parameters", "state_bytes", b"state_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_parameters", b"active_parameters", "chunks", b"chunks", "kv_values", b"kv_values", "packed_bytes", b"packed_bytes", "parameters", b"parameters", "state_bytes", b"state_bytes", "stored_bytes", b"stored_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

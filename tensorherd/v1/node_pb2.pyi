@@ -224,6 +224,8 @@ class Heartbeat(_message.Message):
     ROLES_FIELD_NUMBER: _builtins.int
     DISK_BUDGET_FIELD_NUMBER: _builtins.int
     HOLDINGS_FIELD_NUMBER: _builtins.int
+    STANDBY_FIELD_NUMBER: _builtins.int
+    STOPPING_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """Drawn at each start, which tells a reconnection from a second worker with a copied directory."""
     host: _builtins.str
@@ -231,6 +233,9 @@ class Heartbeat(_message.Message):
     zone: _builtins.str
     load: _builtins.float
     disk_budget: _builtins.int
+    standby: _builtins.bool
+    stopping: _builtins.bool
+    """It got SIGTERM, and waits to be released."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -257,10 +262,12 @@ class Heartbeat(_message.Message):
         roles: _abc.Iterable[_builtins.str] | None = ...,
         disk_budget: _builtins.int = ...,
         holdings: _store_pb2.Holdings | None = ...,
+        standby: _builtins.bool = ...,
+        stopping: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_budget", b"disk_budget", "holdings", b"holdings", "host", b"host", "labels", b"labels", "load", b"load", "port", b"port", "roles", b"roles", "run", b"run", "shards", b"shards", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_budget", b"disk_budget", "holdings", b"holdings", "host", b"host", "labels", b"labels", "load", b"load", "port", b"port", "roles", b"roles", "run", b"run", "shards", b"shards", "standby", b"standby", "stopping", b"stopping", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -277,12 +284,28 @@ class ShardReport(_message.Message):
     TRAFFIC_FIELD_NUMBER: _builtins.int
     USAGE_FIELD_NUMBER: _builtins.int
     BUSY_FIELD_NUMBER: _builtins.int
+    LOADED_FIELD_NUMBER: _builtins.int
+    UNREACHABLE_FIELD_NUMBER: _builtins.int
+    WORKING_FIELD_NUMBER: _builtins.int
+    TICKS_FIELD_NUMBER: _builtins.int
+    CRASHES_FIELD_NUMBER: _builtins.int
+    FAILED_STARTS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """pending, loading, ready or failed."""
     port: _builtins.int
     """0 until it listens."""
     busy: _builtins.float
     """The share of recent time spent computing, from 0 to 1."""
+    loaded: _builtins.bool
+    """Its weights are in memory, whatever the state of its links."""
+    unreachable: _builtins.bool
+    """It has failed to reach the next stage for the whole of connect_timeout."""
+    working: _builtins.bool
+    """It holds a step that it has not finished, and the count that grows as it works through the layers."""
+    ticks: _builtins.int
+    crashes: _builtins.int
+    """Set by the agent: the times that its process has ended, and how many of those since it was last ready."""
+    failed_starts: _builtins.int
     @_builtins.property
     def error(self) -> _model_pb2.Error: ...
     @_builtins.property
@@ -303,10 +326,16 @@ class ShardReport(_message.Message):
         traffic: Global___Traffic | None = ...,
         usage: Global___Usage | None = ...,
         busy: _builtins.float = ...,
+        loaded: _builtins.bool = ...,
+        unreachable: _builtins.bool = ...,
+        working: _builtins.bool = ...,
+        ticks: _builtins.int = ...,
+        crashes: _builtins.int = ...,
+        failed_starts: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "progress", b"progress", "traffic", b"traffic", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "error", b"error", "port", b"port", "progress", b"progress", "state", b"state", "traffic", b"traffic", "usage", b"usage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "crashes", b"crashes", "error", b"error", "failed_starts", b"failed_starts", "loaded", b"loaded", "port", b"port", "progress", b"progress", "state", b"state", "ticks", b"ticks", "traffic", b"traffic", "unreachable", b"unreachable", "usage", b"usage", "working", b"working"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -409,7 +438,7 @@ class Epoch(_message.Message):
     COUNTER_FIELD_NUMBER: _builtins.int
     cluster: _builtins.str
     term: _builtins.int
-    """Grows each time that a coordinator starts."""
+    """Grows each time that a coordinator takes the lead."""
     counter: _builtins.int
     def __init__(
         self,
@@ -457,7 +486,11 @@ class Assignment(_message.Message):
     SHARDS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
     DIRECTORY_FIELD_NUMBER: _builtins.int
+    COORDINATORS_FIELD_NUMBER: _builtins.int
+    RELEASED_FIELD_NUMBER: _builtins.int
     heartbeat_seconds: _builtins.float
+    released: _builtins.bool
+    """A worker that is stopping may go: no request needs it."""
     @_builtins.property
     def epoch(self) -> Global___Epoch: ...
     @_builtins.property
@@ -466,6 +499,10 @@ class Assignment(_message.Message):
     def directory(self) -> _store_pb2.Directory:
         """Left out while it has not changed on this stream."""
 
+    @_builtins.property
+    def coordinators(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where the cluster's coordinators listen, when there may be several."""
+
     def __init__(
         self,
         *,
@@ -473,10 +510,12 @@ class Assignment(_message.Message):
         shards: _abc.Mapping[_builtins.str, Global___ShardAssignment] | None = ...,
         heartbeat_seconds: _builtins.float = ...,
         directory: _store_pb2.Directory | None = ...,
+        coordinators: _abc.Iterable[_builtins.str] | None = ...,
+        released: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "epoch", b"epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "epoch", b"epoch", "heartbeat_seconds", b"heartbeat_seconds", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coordinators", b"coordinators", "directory", b"directory", "epoch", b"epoch", "heartbeat_seconds", b"heartbeat_seconds", "released", b"released", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -489,8 +528,7 @@ class ShardAssignment(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     MODEL_FIELD_NUMBER: _builtins.int
     PROVED_WITH_FIELD_NUMBER: _builtins.int
-    REPLICA_FIELD_NUMBER: _builtins.int
-    STAGE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     STAGES_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
@@ -499,16 +537,17 @@ class ShardAssignment(_message.Message):
     KV_TOKENS_FIELD_NUMBER: _builtins.int
     PREVIOUS_FIELD_NUMBER: _builtins.int
     NEXT_FIELD_NUMBER: _builtins.int
+    QUIET_SECONDS_FIELD_NUMBER: _builtins.int
     proved_with: _builtins.str
-    replica: _builtins.str
-    """Names the ring, which a peer must know to open a link."""
-    stage: _builtins.int
+    id: _builtins.str
     stages: _builtins.int
     device: _builtins.str
     dtype: _builtins.str
     first_layer: _builtins.int
     end_layer: _builtins.int
     kv_tokens: _builtins.int
+    quiet_seconds: _builtins.float
+    """What the device's measured speed allows for the longest stretch of a step that shows no progress."""
     @_builtins.property
     def spec(self) -> _struct_pb2.Struct:
         """The deployment's spec, with its name and context filled in."""
@@ -517,7 +556,7 @@ class ShardAssignment(_message.Message):
     def model(self) -> _model_pb2.PinnedModel: ...
     @_builtins.property
     def previous(self) -> Global___Peer:
-        """The neighbours in the ring. Only these two change during a shard's life."""
+        """The neighbours in the ring. These, `stages` and `kv_tokens`, which only shrinks, change during a shard's life."""
 
     @_builtins.property
     def next(self) -> Global___Peer: ...
@@ -527,8 +566,7 @@ class ShardAssignment(_message.Message):
         spec: _struct_pb2.Struct | None = ...,
         model: _model_pb2.PinnedModel | None = ...,
         proved_with: _builtins.str = ...,
-        replica: _builtins.str = ...,
-        stage: _builtins.int = ...,
+        id: _builtins.str = ...,
         stages: _builtins.int = ...,
         device: _builtins.str = ...,
         dtype: _builtins.str = ...,
@@ -537,10 +575,11 @@ class ShardAssignment(_message.Message):
         kv_tokens: _builtins.int = ...,
         previous: Global___Peer | None = ...,
         next: Global___Peer | None = ...,
+        quiet_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "next", b"next", "previous", b"previous", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "kv_tokens", b"kv_tokens", "model", b"model", "next", b"next", "previous", b"previous", "proved_with", b"proved_with", "replica", b"replica", "spec", b"spec", "stage", b"stage", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "kv_tokens", b"kv_tokens", "model", b"model", "next", b"next", "previous", b"previous", "proved_with", b"proved_with", "quiet_seconds", b"quiet_seconds", "spec", b"spec", "stages", b"stages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -553,20 +592,23 @@ class Peer(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
+    SHARD_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     address: _builtins.str
     """Empty while the coordinator does not know where that shard listens."""
+    shard: _builtins.str
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         name: _builtins.str = ...,
         address: _builtins.str = ...,
+        shard: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "name", b"name", "shard", b"shard"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -109,12 +109,15 @@ class Step(_message.Message):
     SEGMENTS_FIELD_NUMBER: _builtins.int
     SAMPLED_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
+    PAGES_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
     """Drawn by the first stage each time it resets the ring."""
     number: _builtins.int
     """Counts from 0 in an incarnation. Step 0 is empty, and tests the ring."""
     broken: _builtins.bool
     """Not a step: something was lost, and the first stage must reset the ring."""
+    pages: _builtins.int
+    """In step 0: the KV pages that the first stage allots."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -135,10 +138,11 @@ class Step(_message.Message):
         segments: _abc.Iterable[Global___Segment] | None = ...,
         sampled: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        pages: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "incarnation", b"incarnation", "logprobs", b"logprobs", "number", b"number", "sampled", b"sampled", "segments", b"segments", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "incarnation", b"incarnation", "logprobs", b"logprobs", "number", b"number", "pages", b"pages", "sampled", b"sampled", "segments", b"segments", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

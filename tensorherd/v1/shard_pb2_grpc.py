@@ -48,7 +48,7 @@ class ReplicaServicer(object):
 
     def Serve(self, request_iterator, context):
         """Carries all of one coordinator's requests, so a step costs one message whatever its batch.
-        The metadata `tensorherd-link` names the replica. The first reply is empty.
+        The metadata `tensorherd-link` names the shard. The first reply is empty.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

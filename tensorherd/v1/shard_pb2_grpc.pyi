@@ -35,7 +35,7 @@ class ReplicaStub:
     def __new__(cls, channel: _aio.Channel) -> ReplicaAsyncStub: ...
     Serve: _grpc.StreamStreamMultiCallable[_shard_pb2.Order, _shard_pb2.Answers]
     """Carries all of one coordinator's requests, so a step costs one message whatever its batch.
-    The metadata `tensorherd-link` names the replica. The first reply is empty.
+    The metadata `tensorherd-link` names the shard. The first reply is empty.
     """
 
 @_typing.type_check_only
@@ -45,7 +45,7 @@ class ReplicaAsyncStub(ReplicaStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Serve: _aio.StreamStreamMultiCallable[_shard_pb2.Order, _shard_pb2.Answers]  # type: ignore[assignment]
     """Carries all of one coordinator's requests, so a step costs one message whatever its batch.
-    The metadata `tensorherd-link` names the replica. The first reply is empty.
+    The metadata `tensorherd-link` names the shard. The first reply is empty.
     """
 
 class ReplicaServicer(metaclass=_abc_1.ABCMeta):
@@ -58,7 +58,7 @@ class ReplicaServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_shard_pb2.Answers], _abc.AsyncIterator[_shard_pb2.Answers]]:
         """Carries all of one coordinator's requests, so a step costs one message whatever its batch.
-        The metadata `tensorherd-link` names the replica. The first reply is empty.
+        The metadata `tensorherd-link` names the shard. The first reply is empty.
         """
 
 def add_ReplicaServicer_to_server(servicer: ReplicaServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -31,12 +31,15 @@ class ClusterRecord(_message.Message):
     TERM_FIELD_NUMBER: _builtins.int
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    HOLD_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The version of everything in the storage."""
     term: _builtins.int
     certificate: _builtins.bytes
     """The CA, in PEM."""
     key: _builtins.bytes
+    hold: _builtins.bool
+    """It was restored from a backup, and no admin has yet allowed chunks to be collected."""
     def __init__(
         self,
         *,
@@ -44,10 +47,11 @@ class ClusterRecord(_message.Message):
         term: _builtins.int = ...,
         certificate: _builtins.bytes = ...,
         key: _builtins.bytes = ...,
+        hold: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "format", b"format", "key", b"key", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "format", b"format", "hold", b"hold", "key", b"key", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -87,21 +91,24 @@ class NodeRecord(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Derived from the worker's public key."""
     name: _builtins.str
     digest: _builtins.str
     """The SHA-256 of the node's secret."""
+    draining: _builtins.bool
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         name: _builtins.str = ...,
         digest: _builtins.str = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "id", b"id", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "draining", b"draining", "id", b"id", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -141,37 +148,77 @@ class DeploymentRecord(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    SPEC_FIELD_NUMBER: _builtins.int
-    PROFILE_FIELD_NUMBER: _builtins.int
+    WANTED_FIELD_NUMBER: _builtins.int
+    PREVIOUS_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
     SERVED_FIELD_NUMBER: _builtins.int
     FAILURE_FIELD_NUMBER: _builtins.int
+    UPDATE_FAILURE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     served: _builtins.bool
     """Once it has been ready a fault is mended; before that, a fault fails the deployment."""
+    id: _builtins.str
+    """Tells it from an earlier deployment of the same name."""
     @_builtins.property
-    def spec(self) -> _struct_pb2.Struct: ...
+    def wanted(self) -> Global___Revision: ...
     @_builtins.property
-    def profile(self) -> _model_pb2.ModelProfile: ...
+    def previous(self) -> Global___Revision:
+        """What an update replaces, until it is done."""
+
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___Placement]: ...
     @_builtins.property
     def failure(self) -> _model_pb2.Error: ...
+    @_builtins.property
+    def update_failure(self) -> _model_pb2.Error:
+        """Why the last update was rolled back."""
+
+    def __init__(
+        self,
+        *,
+        wanted: Global___Revision | None = ...,
+        previous: Global___Revision | None = ...,
+        replicas: _abc.Iterable[Global___Placement] | None = ...,
+        served: _builtins.bool = ...,
+        failure: _model_pb2.Error | None = ...,
+        update_failure: _model_pb2.Error | None = ...,
+        id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "previous", b"previous", "update_failure", b"update_failure", "wanted", b"wanted"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "id", b"id", "previous", b"previous", "replicas", b"replicas", "served", b"served", "update_failure", b"update_failure", "wanted", b"wanted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DeploymentRecord: _TypeAlias = DeploymentRecord  # noqa: Y015
+
+@_typing.final
+class Revision(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SPEC_FIELD_NUMBER: _builtins.int
+    PROFILE_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    generation: _builtins.int
+    """Changes when shards must be loaded afresh."""
+    @_builtins.property
+    def spec(self) -> _struct_pb2.Struct: ...
+    @_builtins.property
+    def profile(self) -> _model_pb2.ModelProfile: ...
     def __init__(
         self,
         *,
         spec: _struct_pb2.Struct | None = ...,
         profile: _model_pb2.ModelProfile | None = ...,
-        replicas: _abc.Iterable[Global___Placement] | None = ...,
-        served: _builtins.bool = ...,
-        failure: _model_pb2.Error | None = ...,
+        generation: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "profile", b"profile", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["profile", b"profile", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["failure", b"failure", "profile", b"profile", "replicas", b"replicas", "served", b"served", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "profile", b"profile", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___DeploymentRecord: _TypeAlias = DeploymentRecord  # noqa: Y015
+Global___Revision: _TypeAlias = Revision  # noqa: Y015
 
 @_typing.final
 class Placement(_message.Message):
@@ -182,20 +229,37 @@ class Placement(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
     KV_TOKENS_FIELD_NUMBER: _builtins.int
+    GENERATION_FIELD_NUMBER: _builtins.int
+    PROVEN_FIELD_NUMBER: _builtins.int
+    RETIRING_FIELD_NUMBER: _builtins.int
+    SUCCESSOR_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     kv_tokens: _builtins.int
+    generation: _builtins.int
+    proven: _builtins.bool
+    """It has run a real step."""
+    retiring: _builtins.bool
+    """It takes no new request, and goes when it has none."""
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlacedShard]: ...
+    @_builtins.property
+    def successor(self) -> Global___Placement:
+        """The layout that takes over once its new shards are loaded. Shards that are in both stay as they are."""
+
     def __init__(
         self,
         *,
         id: _builtins.str = ...,
         shards: _abc.Iterable[Global___PlacedShard] | None = ...,
         kv_tokens: _builtins.int = ...,
+        generation: _builtins.int = ...,
+        proven: _builtins.bool = ...,
+        retiring: _builtins.bool = ...,
+        successor: Global___Placement | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["successor", b"successor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["id", b"id", "kv_tokens", b"kv_tokens", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "id", b"id", "kv_tokens", b"kv_tokens", "proven", b"proven", "retiring", b"retiring", "shards", b"shards", "successor", b"successor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -211,12 +275,17 @@ class PlacedShard(_message.Message):
     FIRST_LAYER_FIELD_NUMBER: _builtins.int
     END_LAYER_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     device: _builtins.str
     dtype: _builtins.str
     first_layer: _builtins.int
     end_layer: _builtins.int
     memory_bytes: _builtins.int
+    id: _builtins.str
+    seconds: _builtins.float
+    """Predicted, for a typical step."""
     def __init__(
         self,
         *,
@@ -226,11 +295,55 @@ class PlacedShard(_message.Message):
         first_layer: _builtins.int = ...,
         end_layer: _builtins.int = ...,
         memory_bytes: _builtins.int = ...,
+        id: _builtins.str = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "memory_bytes", b"memory_bytes", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "memory_bytes", b"memory_bytes", "node", b"node", "seconds", b"seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___PlacedShard: _TypeAlias = PlacedShard  # noqa: Y015
+
+@_typing.final
+class Backup(_message.Message):
+    """A file that `tensorherd backup` writes: the line "tensorherd backup 1", a SHA-256 of the rest, and this."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class RecordsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.bytes
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.bytes = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    RECORDS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def records(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]: ...
+    def __init__(
+        self,
+        *,
+        records: _abc.Mapping[_builtins.str, _builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["records", b"records"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Backup: _TypeAlias = Backup  # noqa: Y015

@@ -1,12 +1,13 @@
 """A model in the layout that `save_pretrained` writes, read by byte ranges."""
 
+import itertools
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from tensorherd.errors import BadData, UnsupportedModel
-from tensorherd.weights.source import TensorInfo, ahead
+from tensorherd.weights.source import TensorInfo, ahead, is_tensor_name
 from tensorherd.wire.codecs import Bytes
 from tensorherd.wire.dtypes import DTYPES
 
@@ -32,6 +33,14 @@ SIDE_FILES = (
     "vocab.json",
     "vocab.txt",
 )
+VOCABULARIES = {
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+}
 Header = dict[str, tuple[TensorInfo, int]]
 """The tensors of one file, each with the offset of its bytes."""
 T = TypeVar("T")
@@ -112,6 +121,9 @@ class Layout:
             for name, each in content.items()
             if not self._index or self._index.get(name) == file
         }
+        for name in found:
+            if not is_tensor_name(name):
+                raise BadData(f"{self.origin.label} has a tensor named {name[:80]!a}, which cannot be stored")
         if missing := sorted(self._index.keys() - found.keys()):
             name = missing[0]
             raise BadData(f"{self.origin.label}: {self._main} puts {name} in {self._index[name]}, which lacks it")
@@ -176,4 +188,8 @@ class Checkpoint:
             if body + end > size:
                 raise BadData(f"{what} is truncated: it has {size} bytes, and {name} ends at {body + end}")
             tensors[name] = (info, body + first)
+        runs = sorted((offset, offset + info.size, name) for name, (info, offset) in tensors.items() if info.size)
+        for (_, end, name), (start_of_next, _, _) in itertools.pairwise(runs):
+            if start_of_next < end:
+                raise BadData(f"{what} is damaged: {name[:200]!a} overlaps another tensor")
         return tensors

@@ -9,8 +9,16 @@ from tensorherd.v1.model_pb2 import PinnedModel
 SHARE, HERD = "share:", "herd:"
 
 
+def is_on_hub(model: object) -> bool:
+    return isinstance(model, str) and not model.startswith((SHARE, HERD))
+
+
+def version_name(model: PinnedModel) -> str:
+    return f"{model.origin}@{model.revision}"
+
+
 def describe(model: PinnedModel) -> str:
-    return f"{model.origin}@{model.revision}" if model.origin.startswith(HERD) else model.origin
+    return version_name(model) if model.origin.startswith(HERD) and model.revision else model.origin
 
 
 def parse_stored(model: str) -> tuple[str, int | None]:

@@ -58,6 +58,17 @@ def load(origin: Origin, file: str, device: str = "cpu") -> Mapping[str, torch.T
     return loaded
 
 
+def check_sums(origin: Origin, file: str) -> None:
+    """torch itself never checks them. It can be told not to write them, which leaves them 0."""
+    if bytes(origin.read(file, 0, 2)) == b"PK":
+        try:
+            with zipfile.ZipFile(io.BufferedReader(_File(origin, file))) as archive:
+                if any(record.CRC for record in archive.infolist()) and (record := archive.testzip()):
+                    raise BadData(f"{origin.label}: {file} is damaged in {record}")
+        except (zipfile.BadZipFile, EOFError, NotImplementedError):
+            raise BadData(f"{origin.label}: {file} is truncated, or is not a file of tensors") from None
+
+
 def header(origin: Origin, file: str) -> Header:
     """Where each tensor's bytes lie. Raises `NeedsUpload` for a file in which they do not lie plainly."""
     awkward = NeedsUpload(f"{origin.label}: {file} cannot be read by ranges; publish it from a path")

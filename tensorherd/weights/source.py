@@ -32,6 +32,10 @@ class TensorInfo:
         return tensor_bytes(self.dtype, self.shape)
 
 
+def is_tensor_name(name: object) -> bool:
+    return isinstance(name, str) and name.isprintable() and name not in ("", "__metadata__")
+
+
 class Source(Protocol):
     """One model at one fixed content. It may be read from several threads."""
 

@@ -2,27 +2,30 @@
 
 import socket
 import ssl
-from concurrent.futures import ThreadPoolExecutor, as_completed
+import threading
+import time
 from dataclasses import dataclass
+from queue import SimpleQueue
 from typing import Any
 
 import grpc
 
-from tensorherd.errors import TensorherdError, Unauthenticated, Unavailable
+from tensorherd.errors import Disconnected, TensorherdError, Unauthenticated
 from tensorherd.tokens import Token
 from tensorherd.units import Address
 from tensorherd.wire.certificates import COORDINATOR, Credentials, holder_name, pinned_authority
 
 MAX_MESSAGE_BYTES = 4 * 2**20
-CLIENT_KEEPALIVE = 20
+CLIENT_KEEPALIVE = 5
+RETRY_SECONDS = 0.2
 Options = list[tuple[str, Any]]
 
 
 def keepalive_options(seconds: float) -> Options:
     """Without `ping_timeout_ms`, a frozen peer takes a minute to notice."""
-    names = ("grpc.keepalive_time_ms", "grpc.keepalive_timeout_ms", "grpc.http2.ping_timeout_ms")
+    shares = {"grpc.keepalive_time_ms": 0.25, "grpc.keepalive_timeout_ms": 1, "grpc.http2.ping_timeout_ms": 1}
     return [
-        *((name, min(int(seconds * 1000), 2**31 - 1)) for name in names),
+        *((name, min(int(max(seconds * share, 0.2) * 1000), 2**31 - 1)) for name, share in shares.items()),
         ("grpc.http2.max_pings_without_data", 0),
         ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ]
@@ -72,18 +75,31 @@ class Contact:
         return (("authorization", f"Bearer {self.token.encode()}"),)
 
 
-def contact(token: Token, timeout: float) -> Contact:
-    """Try all of a token's addresses at once. No secret is sent until gRPC has verified the server against the CA."""
-    pool = ThreadPoolExecutor(len(token.addresses))
-    problems: list[TensorherdError] = []
-    try:
-        for attempt in as_completed(pool.submit(_greet, token, address, timeout) for address in token.addresses):
+def contact(token: Token, timeout: float, *, patient: bool = False) -> Contact:
+    """Try all of a token's addresses at once; if `patient`, again and again. Only a leader listens.
+
+    No secret is sent until gRPC has verified the server against the CA.
+    """
+    deadline, outcomes, found = time.monotonic() + timeout, SimpleQueue[Contact | TensorherdError](), threading.Event()
+
+    def greet(address: Address) -> None:
+        while True:
             try:
-                return attempt.result()
+                return outcomes.put(_greet(token, address, max(deadline - time.monotonic(), RETRY_SECONDS)))
             except TensorherdError as problem:
-                problems.append(problem)
+                if not (patient and problem.retryable) or found.wait(RETRY_SECONDS) or time.monotonic() >= deadline:
+                    return outcomes.put(problem)
+
+    for address in token.addresses:
+        threading.Thread(target=greet, args=(address,), daemon=True).start()
+    problems = []
+    try:
+        for _ in token.addresses:
+            if isinstance(outcome := outcomes.get(), Contact):
+                return outcome
+            problems.append(outcome)
     finally:
-        pool.shutdown(wait=False)
+        found.set()
     raise type(min(problems, key=lambda problem: problem.retryable))("; ".join(map(str, problems)))
 
 
@@ -99,7 +115,7 @@ def _greet(token: Token, address: Address, timeout: float) -> Contact:
             leaf, local_host = connection.getpeercert(binary_form=True), connection.getsockname()[0]
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise Unavailable(f"no coordinator answers at {address} ({cause})") from None
+        raise Disconnected(f"no coordinator answers at {address} ({cause})") from None
     authority = pinned_authority(leaf or b"", token.pin)
     if authority is None:
         raise Unauthenticated(f"the token is for another cluster than the one at {address}")

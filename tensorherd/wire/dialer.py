@@ -6,14 +6,15 @@ from collections.abc import Awaitable, Callable
 
 import grpc
 
-from tensorherd.errors import TensorherdError, Unavailable
+from tensorherd.errors import TensorherdError
 from tensorherd.settings import DaemonSettings
-from tensorherd.tasks import wait_for_event
+from tensorherd.tasks import run_together
 from tensorherd.v1.node_pb2 import Peer
 from tensorherd.wire.certificates import Credentials
 from tensorherd.wire.channels import worker_channel
+from tensorherd.wire.status import unreachable
 
-Opener = Callable[[grpc.aio.Channel], Awaitable[Callable[[], Awaitable[None]]]]
+Opener = Callable[[grpc.aio.Channel, Peer], Awaitable[Callable[[], Awaitable[None]]]]
 """Opens the stream, and returns what uses it until it breaks."""
 
 
@@ -29,36 +30,37 @@ class Dialer:
 
     def aim(self, peer: Peer) -> None:
         """An address that the coordinator has not learnt again yet is no reason to drop the one that works."""
-        if peer.address and peer != self._peer:
+        if peer != self._peer and (peer.address or peer.shard != self._peer.shard):
             self._peer = peer
+            self.connected, self.problem = False, None
             self._moved.set()
 
     async def run(self, open_stream: Opener) -> None:
-        await self._moved.wait()
         while True:
-            if self._moved.is_set():
-                self._moved.clear()
-                self._report(False, None)
-                failing_since = time.monotonic()
-            peer = self._peer
+            self._moved.clear()
+            self._report(False, None)
+            if self._peer.address:
+                await run_together(self._moved.wait(), self._hold(self._peer, open_stream))
+            await self._moved.wait()
+
+    async def _hold(self, peer: Peer, open_stream: Opener) -> None:
+        failing_since = time.monotonic()
+        while True:
             try:
                 async with worker_channel(
                     peer.address, peer.id, self._credentials(), self._settings.keepalive
                 ) as channel:
-                    use = await open_stream(channel)
+                    use = await open_stream(channel, peer)
                     self._report(True, None)
                     await use()
             except TensorherdError as error:
                 if self.connected:
                     failing_since = time.monotonic()
-                problem = Unavailable(
-                    f"{self._caller} cannot reach {peer.name} at {peer.address}: {error}. "
-                    f"Open that port between them, or give {peer.name} another --advertise."
-                )
+                problem = unreachable(self._caller, peer.name, peer.address, error)
                 self._report(
                     False, problem if time.monotonic() - failing_since >= self._settings.connect_timeout else None
                 )
-            await wait_for_event(self._moved, self._settings.reconnect_interval)
+            await asyncio.sleep(self._settings.reconnect_interval)
 
     def _report(self, connected: bool, problem: TensorherdError | None) -> None:
         self.connected, self.problem = connected, problem

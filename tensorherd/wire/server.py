@@ -63,6 +63,7 @@ Guard = Callable[[Call], Callable[[], object]]
 class _Guarded(grpc.aio.ServerInterceptor):
     def __init__(self, guard: Guard) -> None:
         self._guard = guard
+        self.greeting: tuple[tuple[str, str], ...] = ()
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
         path, handler = handler_call_details.method, await continuation(handler_call_details)
@@ -77,6 +78,8 @@ class _Guarded(grpc.aio.ServerInterceptor):
             async with _reporting(path, context):
                 check = self._guard(Call.of(context, path))
                 check()
+                if self.greeting:
+                    await context.send_initial_metadata(self.greeting)
                 if inspect.isawaitable(outcome := behaviour(request, context)):
                     return await outcome
                 await run_together(_relay(outcome, context, check), _keep_checking(check))
@@ -131,7 +134,9 @@ class Server:
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.min_ping_interval_without_data_ms", 100),
         ]
-        self.grpc = grpc.aio.server(interceptors=[_Guarded(guard)], options=options)
+        self.guarded = _Guarded(guard)
+        """Its `greeting` is metadata for every caller that passes the guard."""
+        self.grpc = grpc.aio.server(interceptors=[self.guarded], options=options)
         self._settings, self._credentials, self._mutual = settings, credentials, mutual
         self._served = credentials()
         self._health = health.aio.HealthServicer()
@@ -143,7 +148,7 @@ class Server:
             port = check_free(host, ports)
             with contextlib.suppress(RuntimeError):  # Another process took it meanwhile.
                 return self.grpc.add_secure_port(str(Address(host, port)), tls)
-            if not (ports := ports[ports.index(port) + 1 :]):
+            if port in ports and not (ports := ports[ports.index(port) + 1 :]):
                 raise ConfigError(f"cannot listen on {Address(host, port)}")
 
     async def start(self, *services: str) -> None:
@@ -153,9 +158,9 @@ class Server:
             await self._health.set(service, health_pb2.HealthCheckResponse.SERVING)
         await self.grpc.start()
 
-    async def stop(self) -> None:
+    async def stop(self, *, at_once: bool = False) -> None:
         await self._health.enter_graceful_shutdown()
-        await self.grpc.stop(self._settings.stop_timeout)
+        await self.grpc.stop(0 if at_once else self._settings.stop_timeout)
 
     def _configuration(self) -> grpc.ServerCertificateConfiguration:
         pair = (self._served.key, self._served.certificate)
@@ -174,8 +179,8 @@ def check_free(host: str, ports: range) -> int:
     """The first of `ports` that can be bound. gRPC does not say why a bind failed."""
     for port in ports:
         try:
-            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-            return port
+            with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as bound:
+                return int(bound.getsockname()[1])
         except OSError as error:
             cause = _BIND_PROBLEMS.get(error.errno or 0, error.strerror)
     raise ConfigError(f"cannot listen on {Address(host, ports[0])}{f'-{ports[-1]}' * (len(ports) > 1)}: {cause}")

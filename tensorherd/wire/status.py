@@ -6,21 +6,30 @@ from typing import Any
 
 import grpc
 
-from tensorherd.errors import InvalidRequest, TensorherdError, Unavailable, named
+from tensorherd.errors import Disconnected, InvalidRequest, TensorherdError, Unavailable, named
 from tensorherd.v1.model_pb2 import Error
 
 KIND_KEY = "tensorherd-error"
+COORDINATORS_KEY = "tensorherd-coordinators"
+"""Where there may be several, each reply starts with their addresses."""
 MAX_MESSAGE_CHARACTERS = 2000
 """gRPC drops a reply whose trailers pass 8 KiB."""
 
 
 def to_message(error: TensorherdError) -> Error:
     text = str(error).encode(errors="backslashreplace")[:MAX_MESSAGE_CHARACTERS].decode(errors="ignore")
-    return Error(kind=type(error).__name__, message=text)
+    return Error(kind=(Unavailable if isinstance(error, Disconnected) else type(error)).__name__, message=text)
 
 
 def from_message(error: Error) -> TensorherdError:
     return named(error.kind, error.message)
+
+
+def unreachable(caller: str, peer: str, address: str, cause: object) -> Unavailable:
+    return Unavailable(
+        f"{caller} cannot reach {peer} at {address}: {cause}. "
+        f"If {peer} is up, open that port between them, or give it another --advertise."
+    )
 
 
 @contextlib.contextmanager
@@ -40,4 +49,6 @@ def _translate(error: Any, peer: str) -> TensorherdError:
         return InvalidRequest(f"the message is too large for {peer}: {details}")
     if error.code() in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNKNOWN):
         return TensorherdError(f"{peer} failed the call: {details}")
-    return Unavailable(f"{peer} does not answer ({details.rpartition('last error: ')[2]})")
+    if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
+        return Unavailable(f"{peer} did not answer in time")
+    return Disconnected(f"{peer} does not answer ({details.rpartition('last error: ')[2]})")

@@ -9,9 +9,21 @@ LAYER = 50_000_000
 
 def model_profile(layers=24, head=2, parameters=LAYER):
     """In bfloat16, with an embedding and a head that are each `head` layers large."""
-    end = {"parameters": head * parameters, "packed_bytes": 2 * head * parameters}
+    end = {
+        "parameters": head * parameters,
+        "packed_bytes": 2 * head * parameters,
+        "stored_bytes": 2 * head * parameters,
+    }
     return ModelProfile(
-        layers=[Unit(parameters=parameters, active_parameters=parameters, packed_bytes=2 * parameters, kv_values=1024)]
+        layers=[
+            Unit(
+                parameters=parameters,
+                active_parameters=parameters,
+                packed_bytes=2 * parameters,
+                stored_bytes=2 * parameters,
+                kv_values=1024,
+            )
+        ]
         * layers,
         embedding=Unit(**end),
         head=Unit(**end, active_parameters=head * parameters),

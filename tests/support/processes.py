@@ -5,20 +5,18 @@ import contextlib
 import psutil
 
 
-def _listening(daemon):
-    found = {}
-    for child in psutil.Process(daemon.process.pid).children(recursive=True):
+def shard_processes(daemon):
+    """The children of its warm process."""
+    found = []
+    for child in psutil.Process(daemon.process.pid).children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            found |= {each.laddr.port: child for each in child.net_connections() if each.status == psutil.CONN_LISTEN}
+            found += [each for each in child.children() if not is_gone(each)]
     return found
 
 
-def shard_processes(daemon):
-    return list(_listening(daemon).values())
-
-
 def shard_ports(daemon):
-    return list(_listening(daemon))
+    connections = (each for process in shard_processes(daemon) for each in process.net_connections())
+    return [each.laddr.port for each in connections if each.status == psutil.CONN_LISTEN]
 
 
 def is_gone(process):

@@ -17,6 +17,7 @@ from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.worker.engine.attention import IMPLEMENTATION, Run, current_run
 from tensorherd.worker.engine.backend import AttentionShape
 from tensorherd.worker.engine.batch import Batch, Limits
+from tensorherd.worker.engine.kernels.program import TICKS
 from tensorherd.worker.engine.transforms import separate_recurrences, take_over_products
 
 _SURVEY_TOKENS = 11
@@ -155,6 +156,7 @@ class HollowModel:
 def _enter_layer(index: int, *_: object) -> None:
     run = current_run.get()
     run.layer, run.calls = index, 0
+    TICKS[0] += 1
 
 
 def _find_layers(model: Any) -> nn.ModuleList:

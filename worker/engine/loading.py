@@ -67,7 +67,10 @@ class Loader:
         return self._source.tensors[next(iter(self.recipes[self.provider[name]].stored))].dtype
 
     def stored_bytes(self, names: Iterable[str]) -> int:
-        return sum(self._source.tensors[name].size for recipe in self._recipes_for(names) for name in recipe.stored)
+        return sum(self._source.tensors[name].size for name in self.stored_names(names))
+
+    def stored_names(self, names: Iterable[str]) -> list[str]:
+        return [name for recipe in self._recipes_for(names) for name in recipe.stored]
 
     def load(self, names: list[str], backend: Backend, on_bytes: Callable[[int], None]) -> None:
         """Largest first, so that the one tensor which exists twice while it is packed adds little to the peak."""

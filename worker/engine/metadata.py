@@ -11,10 +11,8 @@ from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig
 from transformers import __version__ as transformers_version
 
 from tensorherd.errors import BadData, UnsupportedModel
-from tensorherd.weights.checkpoint import parse_json
+from tensorherd.weights.checkpoint import VOCABULARIES, parse_json
 from tensorherd.weights.source import Source
-
-_VOCABULARIES = {"tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"}
 
 
 @contextlib.contextmanager
@@ -51,7 +49,7 @@ def read_generation_config(source: Source) -> dict[str, Any]:
 
 def read_tokenizer(source: Source) -> Any:
     """None if the model has none."""
-    if _VOCABULARIES.isdisjoint(source.files):
+    if VOCABULARIES.isdisjoint(source.files):
         return None
     with _copied(source, source.files) as folder:
         try:

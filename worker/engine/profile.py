@@ -2,6 +2,7 @@
 
 import logging
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,13 +22,17 @@ from tensorherd.worker.engine.proof import prove
 log = logging.getLogger(__name__)
 
 
-def profile(pinned: PinnedModel, source: Source) -> ModelProfile:
+Chunks = Callable[[Sequence[str]], Sequence[int]]
+"""Gives `Unit.chunks` for some stored tensors."""
+
+
+def profile(pinned: PinnedModel, source: Source, chunks: Chunks = lambda _: ()) -> ModelProfile:
     try:
         config = read_config(source)
         model = HollowModel(config, torch.device("cpu"), torch.float32)
         loader = Loader(model, source)
         prove(config, model)
-        described = describe(config, model, loader)
+        described = describe(config, model, loader, chunks)
     except UnsupportedModel as error:
         raise UnsupportedModel(f"{pinned.origin} is refused: {error}") from None
     except TensorherdError:
@@ -40,10 +45,11 @@ def profile(pinned: PinnedModel, source: Source) -> ModelProfile:
     return described
 
 
-def describe(config: PreTrainedConfig, model: HollowModel, loader: Loader) -> ModelProfile:
+def describe(config: PreTrainedConfig, model: HollowModel, loader: Loader, chunks: Chunks) -> ModelProfile:
     def unit(key: int | str) -> Unit:
-        total = Unit()
-        for name in model.units[key]:
+        names = model.units[key]
+        total = Unit(stored_bytes=loader.stored_bytes(names), chunks=chunks(loader.stored_names(names)))
+        for name in names:
             count, owner = model.expected[name].numel(), model.module.get_submodule(name.rpartition(".")[0])
             stored = getattr(torch, loader.stored_dtype(name))
             total.parameters += count

@@ -59,8 +59,8 @@ class Prompts:
             raise InvalidRequest("the prompt is empty")
         if len(tokens) >= self._max_context:
             raise self._too_long(f"{len(tokens)} tokens")
-        if not 0 <= min(tokens) <= max(tokens) < self._vocabulary:
-            stray = next(token for token in tokens if not 0 <= token < self._vocabulary)
+        answered = list(request.resume.token_ids)
+        if (stray := next((each for each in tokens + answered if not 0 <= each < self._vocabulary), None)) is not None:
             raise InvalidRequest(f"token id {stray} is out of range: this model's are 0 to {self._vocabulary - 1}")
         if asked.stop and self._tokenizer is None:
             raise InvalidRequest("stop strings need a tokenizer, and this model has none")
@@ -71,11 +71,17 @@ class Prompts:
         if not sampling.HasField("seed"):
             sampling.seed = secrets.randbits(63)
         sampling.MergeFrom(asked)
+        if request.HasField("resume"):
+            sampling.seed = request.resume.seed
         sampling.max_tokens = min(sampling.max_tokens, self._max_context - len(tokens))
         transcript = Transcript(self._decode, [] if request.HasField("chat") else tokens, sampling.stop)
-        return Generation(
-            tokens, len(tokens), sampling, transcript, frozenset() if asked.ignore_eos else self._end_tokens
-        )
+        ends = frozenset() if asked.ignore_eos else self._end_tokens
+        generation = Generation(tokens, len(tokens), sampling, transcript, ends)
+        for token in answered:  # The transcript then holds back just what it did before.
+            generation.tokens.append(token)
+            if generation.piece(token, 0).finish_reason:
+                raise InvalidRequest("the answer that is to be resumed has already ended")
+        return generation
 
     def _tokens(self, request: GenerateRequest) -> list[int]:
         if not request.text and not request.chat.messages:

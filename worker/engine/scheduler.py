@@ -76,6 +76,11 @@ class Scheduler:
         for sequence in reversed(list(self._running)):
             self._requeue(sequence)
 
+    def rearrange(self, limits: Limits, stages: int) -> None:
+        """The ring has other stages now, which may have fewer pages."""
+        self.reset()
+        self._limits, self._stages, self._free_pages = limits, stages, list(reversed(range(limits.pages)))
+
     def next_step(self) -> Step | None:
         if len(self._in_flight) >= self._stages:
             return None

@@ -63,7 +63,7 @@ class Compute:
         backend = choose_backend(assignment.device, assignment.dtype)
         self._stage = Stage(read_config(source), source, layers, backend, self.limits)
         prompts = None
-        if assignment.stage == 0:
+        if assignment.first_layer == 0:
             settings = (read_generation_config(source), self._stage.vocabulary, self.limits.max_context)
             prompts = Prompts(read_tokenizer(source), *settings)
         self.progress.total_bytes = self._stage.stored_bytes

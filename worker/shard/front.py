@@ -8,13 +8,17 @@ from dataclasses import dataclass, field
 
 from tensorherd.errors import Overloaded, TensorherdError
 from tensorherd.specs import DeploymentSpec
-from tensorherd.v1.inference_pb2 import GenerateRequest
+from tensorherd.store.manifest import identify
+from tensorherd.v1.inference_pb2 import GenerateRequest, Resume
+from tensorherd.v1.model_pb2 import PinnedModel
 from tensorherd.v1.shard_pb2 import Answer, Answers, Order, Step
+from tensorherd.weights.names import version_name
 from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.prompts import Generation, Prompts
 from tensorherd.worker.engine.sampler import NOT_FINITE
 from tensorherd.worker.engine.scheduler import Scheduler, Sequence
 
+RESUMED_ROOM = 4
 _NOT_FINITE = TensorherdError("the model's logits are not finite; check its weights, or deploy with --dtype float32")
 
 
@@ -36,7 +40,10 @@ class _Request:
 
 
 class Front:
-    def __init__(self, spec: DeploymentSpec, scheduler: Scheduler, start: Callable[[Step], None]) -> None:
+    def __init__(
+        self, spec: DeploymentSpec, model: PinnedModel, scheduler: Scheduler, start: Callable[[Step], None]
+    ) -> None:
+        self._version, self._weights = version_name(model), identify(model.manifest)
         self._spec, self.scheduler, self._start = spec, scheduler, start
         self.prompts: asyncio.Future[Prompts] = asyncio.Future()
         self._tokenising = ThreadPoolExecutor(1, "tokenise")
@@ -49,7 +56,7 @@ class Front:
     def reset(self) -> None:
         self.scheduler.reset()
         self._incarnation, self._number, self.whole = secrets.randbits(64), 0, False
-        self._start(Step(incarnation=self._incarnation))
+        self._start(Step(incarnation=self._incarnation, pages=self.scheduler.usage.kv_pages))
 
     def on_return(self, result: Step) -> None:
         """Take what the last stage sent."""
@@ -64,7 +71,11 @@ class Front:
                 if token == NOT_FINITE:
                     self._answer(request, Answer(error=to_message(_NOT_FINITE)))
                 else:
-                    self._answer(request, Answer(piece=request.generation.piece(token, logprob)))
+                    answer = Answer(piece=request.generation.piece(token, logprob))
+                    answer.piece.version = self._version
+                    if len(sequence.tokens) == sequence.prompt_length + 1:
+                        answer.piece.resume.CopyFrom(Resume(weights=self._weights, seed=sequence.sampling.seed))
+                    self._answer(request, answer)
             self._advance()
 
     async def serve(self, orders: AsyncIterator[Order]) -> AsyncIterator[Answers]:
@@ -108,7 +119,9 @@ class Front:
 
         request.caller.requests[request.id] = request
         self._requests.add(request)
-        if len(self._requests) > (most := self._spec.max_batch + self._spec.max_queue):
+        most = self._spec.max_batch + self._spec.max_queue
+        # An answer that has begun elsewhere was let in once, and is not turned away for a queue that is merely full.
+        if len(self._requests) > most * (RESUMED_ROOM if asked.HasField("resume") else 1):
             full = Overloaded(f"the queue of {self._spec.name} is full, at {most} requests; try again shortly")
             self._answer(request, Answer(error=to_message(full)))
         else:

@@ -74,4 +74,5 @@ def _answer(task: Task, settings: WorkerSettings) -> TaskReport:
     if task.HasField("describe"):
         layout = Layout(open_origin(task.describe, settings))
         return TaskReport(described=describe(task.describe, layout, pickles.header))
-    return TaskReport(profile=profile(task.profile, open_model(task.profile, task.agent, settings, cache=True)))
+    source = open_model(task.profile, task.agent, settings, cache=True)
+    return TaskReport(profile=profile(task.profile, source, source.manifest.runs))

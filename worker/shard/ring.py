@@ -12,17 +12,22 @@ import grpc
 
 from tensorherd.tasks import run_together
 from tensorherd.v1.link_pb2 import Parcel
+from tensorherd.v1.node_pb2 import Peer
 from tensorherd.v1.shard_pb2 import Step
 from tensorherd.wire.link import Link
 
 _BROKEN = Parcel(header=Step(broken=True).SerializeToString())
 
 
+def link_name(sender: str, receiver: str) -> str:
+    return f"{sender}>{receiver}"
+
+
 class Outlet:
     """The link to the next stage. While it is down, parcels are dropped."""
 
-    def __init__(self, replica: str, connect_timeout: float) -> None:
-        self._replica, self._connect_timeout = replica, connect_timeout
+    def __init__(self, shard: str, connect_timeout: float) -> None:
+        self._shard, self._connect_timeout = shard, connect_timeout
         self._queue: asyncio.Queue[Parcel] | None = None
         self._link: Link | None = None
 
@@ -34,8 +39,8 @@ class Outlet:
         if self._queue:
             self._queue.put_nowait(parcel)
 
-    async def open(self, channel: grpc.aio.Channel) -> Callable[[], Awaitable[None]]:
-        link, queue = Link(channel, self._replica, "it"), asyncio.Queue[Parcel]()
+    async def open(self, channel: grpc.aio.Channel, peer: Peer) -> Callable[[], Awaitable[None]]:
+        link, queue = Link(channel, link_name(self._shard, peer.shard), "it"), asyncio.Queue[Parcel]()
         await link.open(self._connect_timeout)
 
         async def drain() -> None:
@@ -56,13 +61,15 @@ class Outlet:
 class Inlet:
     """What a stage after the first does with the parcels that reach it."""
 
-    def __init__(self, process: Callable[[Parcel], None], pass_on: Callable[[Parcel], None]) -> None:
-        self._process, self._pass_on = process, pass_on
+    def __init__(self, process: Callable[[Parcel], None], pass_on: Callable[[Parcel], None], pages: int) -> None:
+        self._process, self._pass_on, self._pages = process, pass_on, pages
         self._expected: tuple[int, int] | None = None
 
     def deliver(self, parcel: Parcel) -> None:
         step = Step.FromString(parcel.header)
-        if not step.broken and (step.number == 0 or (step.incarnation, step.number) == self._expected):
+        if step.pages > self._pages:  # The first stage has yet to hear of the new layout, and will start again then.
+            self._expected = None
+        elif not step.broken and (step.number == 0 or (step.incarnation, step.number) == self._expected):
             self._expected = (step.incarnation, step.number + 1)
             self._process(parcel)
         elif step.broken or self._expected:

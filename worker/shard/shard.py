@@ -1,6 +1,7 @@
 """Wires one shard together: its port, its links, its compute thread, and its reports to the agent."""
 
 import asyncio
+import dataclasses
 import functools
 import time
 from collections.abc import AsyncIterator, Callable
@@ -20,11 +21,12 @@ from tensorherd.wire.dialer import Dialer
 from tensorherd.wire.link import PURPOSE_KEY, receive
 from tensorherd.wire.server import REFLECTION, Call, Context, Server
 from tensorherd.wire.status import to_message
+from tensorherd.worker.engine.kernels.program import TICKS
 from tensorherd.worker.engine.scheduler import Scheduler
 from tensorherd.worker.identity import IdentityFile
 from tensorherd.worker.shard.compute import Compute, ComputeThread
 from tensorherd.worker.shard.front import Front
-from tensorherd.worker.shard.ring import Inlet, Outlet
+from tensorherd.worker.shard.ring import Inlet, Outlet, link_name
 from tensorherd.worker.shard.weights import open_model
 
 LINK, REPLICA = "tensorherd.v1.Link", "tensorherd.v1.Replica"
@@ -41,20 +43,27 @@ class Shard:
         self._compute = Compute(assignment, spec)
         self._changed = asyncio.Event()
         self._crash: asyncio.Future[None] = asyncio.Future()
-        self._loaded = False
-        self._outlet = Outlet(assignment.replica, settings.connect_timeout)
-        self._inlet = Inlet(self._process, self._outlet.send)
+        self._loaded, self._unfinished = False, 0
+        self._outlet = Outlet(assignment.id, settings.connect_timeout)
+        self._inlet = Inlet(self._process, self._outlet.send, self._compute.limits.pages)
         self._dialer = Dialer(identity.read().name, settings, identity.credentials, self._changed.set)
         self._server = Server(settings, self._guard, identity.credentials, mutual=True)
         self._front: Front | None = None
-        if assignment.stage == 0:
+        if assignment.first_layer == 0:
             scheduler = Scheduler(self._compute.limits, assignment.stages)
-            self._front = Front(spec, scheduler, lambda step: self._process(Parcel(header=step.SerializeToString())))
+            self._front = Front(
+                spec, assignment.model, scheduler, lambda step: self._process(Parcel(header=step.SerializeToString()))
+            )
         self.update(assignment)
 
     def update(self, assignment: ShardAssignment) -> None:
-        self._assignment = assignment
+        old, self._assignment = self._assignment, assignment
         self._dialer.aim(assignment.next)
+        if self._front and (old.stages, old.kv_tokens) != (assignment.stages, assignment.kv_tokens):
+            limits = dataclasses.replace(self._compute.limits, kv_tokens=assignment.kv_tokens)
+            self._front.scheduler.rearrange(limits, assignment.stages)
+            if self._loaded:
+                self._front.reset()
 
     async def run(self, report: Callable[[ShardReport], None]) -> None:
         """Runs until something fails. Links open while the weights load, so a closed port shows at once."""
@@ -78,8 +87,14 @@ class Shard:
 
         await run_together(work(), self._dialer.run(self._outlet.open), self._keep_reporting(port, report))
 
-    def Open(self, frames: AsyncIterator[Frame], _: Context) -> AsyncIterator[Receipt]:
-        return receive(frames, self._returned if self._front else self._inlet.deliver)
+    def Open(self, frames: AsyncIterator[Frame], context: Context) -> AsyncIterator[Receipt]:
+        check = self._guard(Call.of(context, f"/{LINK}/Open"))
+
+        def deliver(parcel: Parcel) -> None:
+            check()  # A stage that has been replaced may not know it.
+            (self._returned if self._front else self._inlet.deliver)(parcel)
+
+        return receive(frames, deliver)
 
     def Serve(self, orders: AsyncIterator[Order], _: Context) -> AsyncIterator[Answers]:
         assert self._front
@@ -87,17 +102,21 @@ class Shard:
 
     def _guard(self, call: Call) -> Callable[[], None]:
         def check() -> None:
-            allowed = holder_name("worker", self._assignment.previous.id) if call.service == LINK else COORDINATOR
-            ours = call.service == REFLECTION or call.metadata.get(PURPOSE_KEY) == self._assignment.replica
-            if call.holder != allowed or not ours:
+            own, previous = self._assignment.id, self._assignment.previous
+            allowed = (COORDINATOR, own)
+            if call.service == LINK:
+                allowed = (holder_name("worker", previous.id), link_name(previous.shard, own))
+            if (call.holder, own if call.service == REFLECTION else call.metadata.get(PURPOSE_KEY)) != allowed:
                 raise PermissionDenied("this port serves another ring")
 
         return check
 
     def _process(self, parcel: Parcel) -> None:
+        self._unfinished += 1
         self._thread.submit(self._compute.process, parcel, self._outlet.rate).add_done_callback(self._processed)
 
     def _processed(self, done: asyncio.Future[Parcel]) -> None:
+        self._unfinished -= 1
         try:
             (self._returned if self._assignment.stages == 1 else self._outlet.send)(done.result())
         except Exception as error:
@@ -129,6 +148,10 @@ class Shard:
                     traffic=compute.traffic,
                     usage=self._front.scheduler.usage if self._front else None,
                     busy=busy,
+                    loaded=self._loaded,
+                    unreachable=bool(problem),
+                    working=self._loaded and self._unfinished > 0,
+                    ticks=int(TICKS[0]),
                 )
             )
             await wait_for_event(self._changed, REPORT_SECONDS)

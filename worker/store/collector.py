@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -44,6 +45,10 @@ class Collector:
         """The chunks of each version, until a while after it was dropped."""
         self._listed_at: dict[str, float] = {}
         self._unverified: Iterator[bytes] = iter(())
+        self._started_at, self._sweeping = time.monotonic(), threading.Lock()
+        self._leaving = False
+        self._swept: Directory | None = None
+        self._disk.on_full = lambda: None if self._swept is self._host.directory else self._sweep()
 
     def stage(self, lease: str, key: bytes) -> None:
         staged = self._staged.setdefault(lease, _Staged(0))
@@ -66,45 +71,59 @@ class Collector:
                 del self._staged[lease]
 
     async def run(self) -> None:
-        audited_at, swept = time.monotonic(), None
+        audited_at = time.monotonic()
         while True:
             start, directory = time.monotonic(), self._host.directory
             self.follow(directory, directory)
             audit = start - audited_at >= self._settings.audit_interval
-            leaving = self._staged or len(self._named) > len(directory.listings)
             try:
-                if directory.members and (audit or leaving or directory is not swept):
-                    await in_thread(self._sweep, directory)
-                    swept = None if leaving else directory
+                if audit or self._leaving or self._staged or directory is not self._swept:
+                    await in_thread(self._sweep)
                 if audit:
                     audited_at = start
                     await in_thread(self._audit)
-            except (TensorherdError, OSError) as error:
-                log.debug("nothing is collected for now: %s", error)
+            except OSError as error:
+                log.warning("cannot sweep the disk: %s", error)
             shortest = min(self._settings.collect_delay / 4, self._settings.audit_interval)
             await asyncio.sleep(max(shortest, min(REST * (time.monotonic() - start), 100 * shortest)))
 
-    def _sweep(self, directory: Directory) -> None:
-        """Raises while any manifest is out of reach, since what it names is unknown."""
-        settings, now = self._settings, time.monotonic()
+    def _sweep(self) -> None:
+        with self._sweeping:
+            if (directory := self._host.directory).members and not directory.hold:
+                self._sweep_under(directory)
+            self._swept = directory
+
+    def _sweep_under(self, directory: Directory) -> None:
+        """While any manifest is out of reach, only chunks that are known to be of a dropped version can go."""
+        settings, now, shares, blind = self._settings, time.monotonic(), list[Prefixes](), False
         for listing in directory.listings:
-            self._listed_at[listing.version.id] = now
-            if listing.version.id not in self._named:
-                self._named[listing.version.id] = Prefixes.union(self._chunks(listing, own_share=False))
-        for key in [key for key, at in self._listed_at.items() if now - at > settings.collect_delay]:
-            del self._listed_at[key]
-            self._named.pop(key, None)
-        named, staged = Prefixes.union(self._named.values()), list(self._staged.copy().values())
-        promised = Prefixes.union(each for it in directory.listings for each in self._chunks(it, own_share=True))
+            self._listed_at[key := listing.version.id] = now
+            try:
+                shares += self._chunks(listing, own_share=True)
+                self._named[key] = self._named.get(key) or Prefixes.union(self._chunks(listing, own_share=False))
+            except TensorherdError:
+                blind = key not in self._named or blind
+                shares.append(self._named.get(key) or Prefixes.of(listing.version.model.manifest))
+        gone = [key for key, at in self._listed_at.items() if now - at > settings.collect_delay]
+        expired = Prefixes.union(self._named.pop(key) for key in gone if key in self._named)
+        self._listed_at = {key: at for key, at in self._listed_at.items() if key not in gone}
+        self._leaving = len(self._listed_at) > len(directory.listings)
+        named, promised, staged = Prefixes.union(self._named.values()), Prefixes.union(shares), [*self._staged.values()]
         oldest = settings.cache_age or CACHE_AGE if settings.eviction == "age" else None
+        # What was staged before a restart is not known.
+        orphans_go = not blind and now - self._started_at > settings.resume_window
+
+        def is_surplus(key: bytes) -> bool:
+            return key not in promised and (not blind or key in named or key in expired)
 
         def is_garbage(key: bytes, unused: float) -> bool:
             if key in named:
                 return oldest is not None and unused > oldest and key not in promised
-            return unused > settings.collect_delay and not any(key in each for each in staged)
+            unnamed = key in expired or (orphans_go and unused > settings.collect_delay)
+            return unnamed and not any(key in each for each in staged)
 
         # A newer directory may name any of these chunks.
-        self._disk.release(lambda key: self._host.directory is directory and key not in promised)
+        self._disk.release(lambda key: self._host.directory is directory and is_surplus(key))
         self._disk.collect(lambda key, unused: self._host.directory is directory and is_garbage(key, unused))
         self._disk.shrink(self._disk.budget)
 

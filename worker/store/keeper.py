@@ -125,8 +125,8 @@ class Keeper:
         host, model, copies = self._library.host, duty.version.model, duty.version.copies
         with self._disk.pinned(Prefixes.of(model.manifest)):
             for key in model.manifest:
-                if not self._disk.promise(key):
-                    self._disk.write(key, manifest_chunk(host, model, key, 0))
+                if not self._disk.promise(key, verify=duty.urgent):
+                    self._disk.write(key, manifest_chunk(host, model, key, 0), promising=True)
                     self._disk.promise(key)
         if not copies:
             return True
@@ -137,7 +137,7 @@ class Keeper:
             for rank in range(1, copies + 1):
                 numbers = map(int, np.flatnonzero(ranks == rank))
                 with contextlib.closing(
-                    ahead(lambda n: self._promise(transfer, n, fetch), numbers, THREADS)
+                    ahead(lambda n: self._promise(transfer, n, fetch, duty.urgent), numbers, THREADS)
                 ) as results:
                     for result in results:
                         if duty.stop.is_set():
@@ -150,13 +150,13 @@ class Keeper:
             raise problem
         return not problem
 
-    def _promise(self, transfer: Transfer, number: int, fetch: bool) -> TensorherdError | bool:
+    def _promise(self, transfer: Transfer, number: int, fetch: bool, verify: bool) -> TensorherdError | bool:
         """What stands in the way, if anything."""
         key = transfer.manifest.key(number)
-        if self._disk.promise(key):
+        if self._disk.promise(key, verify=verify):
             return False
         try:
-            return not (fetch and transfer.fetch(number, keep=True) and self._disk.promise(key))
+            return not (fetch and transfer.fetch(number, keep=True, promising=True) and self._disk.promise(key))
         except DoesNotFit:
             raise
         except TensorherdError as error:

@@ -1,6 +1,7 @@
 """The models that this worker reads, for its shards and for others."""
 
 import contextlib
+import itertools
 import threading
 import time
 from collections.abc import Callable, Collection, Generator
@@ -19,9 +20,10 @@ from tensorherd.store.tally import Tally
 from tensorherd.store.transfer import Transfer, fetch_manifest, local_manifest, manifest_chunk
 from tensorherd.v1 import store_pb2
 from tensorherd.v1.model_pb2 import PinnedModel
-from tensorherd.v1.store_pb2 import FillProgress, StoreStats
+from tensorherd.v1.store_pb2 import FillProgress, FillRequest, StoreStats
 from tensorherd.weights.source import PARTS_AHEAD, ahead
 from tensorherd.wire.certificates import Credentials
+from tensorherd.worker.identity import Identity
 from tensorherd.worker.store.origins import Probe
 
 DISK_SHARE = 0.5
@@ -33,13 +35,19 @@ class Library:
     """Its methods block, and may be called from several threads."""
 
     def __init__(
-        self, settings: WorkerSettings, own_id: str, credentials: Callable[[], Credentials], serving: Callable[[], bool]
+        self,
+        settings: WorkerSettings,
+        identity: Identity,
+        credentials: Callable[[], Credentials],
+        serving: Callable[[], bool],
     ) -> None:
         self._settings, self.serving, tally = settings, serving, Tally()
         budget = DISK_SHARE if settings.disk is None else settings.disk
         self.disk = Disk(settings.dir / "chunks", budget, tally, settings.eviction)
-        dialling = Dialling(credentials, settings.keepalive, settings.connect_timeout, settings.chunk_timeout, serving)
-        self.host = Host(self.disk, Peers(dialling, settings.peer_selection, settings.zone), tally, own_id)
+        dialling = Dialling(
+            credentials, settings.keepalive, settings.connect_timeout, settings.chunk_timeout, identity.name, serving
+        )
+        self.host = Host(self.disk, Peers(dialling, settings.peer_selection, settings.zone), tally, identity.id)
         self._manifests = Recent[bytes, Manifest](2**18, lambda manifest: len(manifest.entries) + manifest.count // 16)
         self._transfers = Recent[bytes, tuple[Transfer, float]](4)
         self._opening = [threading.Lock() for _ in range(16)]
@@ -95,12 +103,14 @@ class Library:
         held = (manifest.key(number) in self.disk for number in range(manifest.count)) if manifest else ()
         return np.packbits(np.fromiter(held, bool)).tobytes()
 
-    def fill(self, model: PinnedModel, upstream: str) -> Generator[FillProgress, None, None]:
-        """Fetch a whole model into the cache."""
+    def fill(self, request: FillRequest) -> Generator[FillProgress, None, None]:
+        """Fetch a model, or some of its chunks, into the cache."""
         with self.host.tally.loading():
-            transfer = self.new_transfer(model, self._settings.connect_timeout)
-            manifest, transfer.upstream, held = transfer.manifest, upstream, 0
-            sizes = ahead(lambda at: transfer.fetch(at, keep=True).chunk.size, range(manifest.count), PARTS_AHEAD)
+            transfer = self.new_transfer(model := request.model, self._settings.connect_timeout)
+            manifest, transfer.upstream, held = transfer.manifest, request.upstream, 0
+            bounds = request.chunks or [0, manifest.count]
+            numbers = itertools.chain.from_iterable(map(range, bounds[::2], bounds[1::2]))
+            sizes = ahead(lambda at: transfer.fetch(at, keep=True).chunk.size, numbers, PARTS_AHEAD)
             with self.disk.pinned(_all_of(model, manifest)), contextlib.closing(sizes):
                 for size in sizes:
                     yield FillProgress(total_bytes=manifest.size, held_bytes=(held := held + size))

@@ -13,7 +13,7 @@ from tensorherd.v1.store_pb2 import Entry, Manifest
 from tensorherd.weights.checkpoint import Checkpoint, Header, Layout, Origin, file_size
 from tensorherd.weights.folder import shared_folder
 from tensorherd.weights.hub import HubRepository
-from tensorherd.weights.names import SHARE
+from tensorherd.weights.names import SHARE, version_name
 
 PROBE_SECONDS = 2
 """A Hub that is silent for longer is not waited for while a peer may be able to read it."""
@@ -29,7 +29,7 @@ def locate(model: str, settings: WorkerSettings) -> PinnedModel:
 
 def open_origin(model: PinnedModel, settings: WorkerSettings) -> Origin:
     if not model.origin.startswith(SHARE):
-        return HubRepository(f"{model.origin}@{model.revision}", settings.hub_timeout)
+        return HubRepository(version_name(model), settings.hub_timeout)
     folder = shared_folder(settings.share, model.origin)
     if folder.identity != model.revision:
         raise BadData(f"{model.origin} has changed since it was pinned; deploy it again")
@@ -38,7 +38,7 @@ def open_origin(model: PinnedModel, settings: WorkerSettings) -> Origin:
 
 def describe(model: PinnedModel, layout: Layout, pickled: Callable[[Origin, str], Header] | None = None) -> Manifest:
     """It depends on the origin alone, so any worker makes the same one."""
-    checkpoint, manifest = Checkpoint(layout, pickled), Manifest(origin=f"{model.origin}@{model.revision}")
+    checkpoint, manifest = Checkpoint(layout, pickled), Manifest(origin=version_name(model))
     for name, info in checkpoint.tensors.items():
         entry = entry_of(name, info)
         entry.file, entry.offset = checkpoint.places[name]

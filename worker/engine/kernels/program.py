@@ -14,6 +14,8 @@ from tensorherd.worker.engine.kernels import attention, elementwise, matmul
 from tensorherd.worker.engine.kernels.vectors import Instruction, Opcode, kernel
 
 FIELDS = 24
+TICKS = np.zeros(1, np.int64)
+"""Grows with each instruction and each layer, which shows another thread that a slow step is not stuck."""
 
 
 @kernel
@@ -42,13 +44,14 @@ def _interpreter() -> Any:
     sources = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
     # numba's disk cache watches this file alone, but its key includes what the function closes over.
-    @numba.njit("void(int64[:, ::1], int64, int64)", nogil=True, parallel=True, cache=True)  # type: ignore[untyped-decorator]
-    def run(instructions: Any, scratch_floats: int, threads: int) -> None:
+    @numba.njit("void(int64[:, ::1], int64, int64, int64[::1])", nogil=True, parallel=True, cache=True)  # type: ignore[untyped-decorator]
+    def run(instructions: Any, scratch_floats: int, threads: int, ticks: Any) -> None:
         assert len(sources)
         scratch = np.empty((threads, scratch_floats), np.float32)
         start = np.int64(scratch.ctypes.data)
         for index in range(len(instructions)):
             instruction = instructions[index]
+            ticks[0] += 1
             if threads == 1:
                 _execute(instruction, np.int64(0), threads, start)
             else:
@@ -68,4 +71,4 @@ class Program:
         self._scratch_floats = max([matmul.ROWS * matmul.COLUMNS, *needs])
 
     def __call__(self) -> None:
-        _interpreter()(self._table, self._scratch_floats, torch.get_num_threads())
+        _interpreter()(self._table, self._scratch_floats, torch.get_num_threads(), TICKS)

@@ -1,0 +1,55 @@
+"""Chooses among replicas. A policy scores one, and the lowest wins. Others plug in through `tensorherd.balancers`."""
+
+import functools
+import hashlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+
+from tensorherd.errors import InvalidRequest, suggest
+
+
+@dataclass(frozen=True)
+class Candidate:
+    id: str
+    nodes: tuple[str, ...]
+    """The names of its workers."""
+    requests: int
+    """Under way."""
+    due: float
+    """Rises by the inverse of its weight with each request."""
+    response_seconds: float
+    """To the first token, lately."""
+    kv_share: float
+    """Of its KV pages that are in use."""
+    host_load: float
+    """Of its busiest host's CPU."""
+
+
+Policy = Callable[[Candidate], float]
+_BUILT_IN: dict[str, Policy] = {
+    "least-loaded": lambda replica: replica.requests,
+    "round-robin": lambda _: 0,
+    "weighted": lambda replica: replica.due,
+    "response-time": lambda replica: replica.response_seconds * (replica.requests + 1),
+    # The two shares are a heartbeat old, so a burst would all go one way without the count.
+    "resources": lambda replica: replica.kv_share + replica.host_load + replica.requests / 20,
+}
+
+
+@functools.cache
+def find_policy(name: str) -> Policy:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    plugged = entry_points(group="tensorherd.balancers")
+    if name not in plugged.names:
+        raise InvalidRequest(f"no balancing is named {name[:80]!r}; {suggest(name, [*_BUILT_IN, *plugged.names])}")
+    policy: Policy = plugged[name].load()
+    return policy
+
+
+def choose(candidates: Sequence[Candidate], policy: str, key: str) -> Candidate:
+    """The first of `candidates` has waited longest, and wins a tie. A key moves only if its replica goes."""
+    if key:
+        return max(candidates, key=lambda each: hashlib.sha256(f"{each.id}{key}".encode()).digest())
+    return min(candidates, key=find_policy(policy))
