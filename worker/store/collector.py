@@ -6,6 +6,7 @@ import itertools
 import logging
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -46,6 +47,7 @@ class Collector:
         self._listed_at: dict[str, float] = {}
         self._unverified: Iterator[bytes] = iter(())
         self._started_at, self._sweeping = time.monotonic(), threading.Lock()
+        self._dropped: deque[Listing] = deque()
         self._leaving = False
         self._swept: Directory | None = None
         self._disk.on_full = lambda: None if self._swept is self._host.directory else self._sweep()
@@ -60,6 +62,8 @@ class Collector:
 
     def follow(self, old: Directory, new: Directory) -> None:
         """A write that has ended may be evicted. One that was cut short is not collected for a while."""
+        listed = {each.version.id for each in new.listings}
+        self._dropped += [each for each in old.listings if each.version.id not in listed]
         committed = {each.version.id for each in new.listings if not each.pending}
         for lease, staged in list(self._staged.items()):
             ended = lease in old.leases or time.monotonic() - staged.seen_at > self._settings.connect_timeout
@@ -104,6 +108,10 @@ class Collector:
             except TensorherdError:
                 blind = key not in self._named or blind
                 shares.append(self._named.get(key) or Prefixes.of(listing.version.model.manifest))
+        while self._dropped:  # It may have come and gone between two sweeps.
+            self._listed_at[key := (listing := self._dropped.popleft()).version.id] = now
+            with contextlib.suppress(TensorherdError):
+                self._named[key] = self._named.get(key) or Prefixes.union(self._chunks(listing, own_share=False))
         gone = [key for key, at in self._listed_at.items() if now - at > settings.collect_delay]
         expired = Prefixes.union(self._named.pop(key) for key in gone if key in self._named)
         self._listed_at = {key: at for key, at in self._listed_at.items() if key not in gone}
