@@ -12,6 +12,7 @@ import grpc
 import psutil
 
 from tensorherd import Client, LocalCluster
+from tensorherd.tasks import run_together
 from tensorherd.tokens import Token
 from tensorherd.v1.node_pb2 import Device, Heartbeat, JoinRequest
 from tensorherd.v1.node_pb2_grpc import MembershipStub
@@ -37,10 +38,11 @@ async def pretend(name: str, reached: Contact, joining: asyncio.Semaphore) -> No
                 beat.load, beat.devices[0].available_bytes = random.random(), random.randrange(2**36)
                 await stream.write(beat)
 
-        beating = asyncio.create_task(keep_beating())
-        while await stream.read() is not grpc.aio.EOF:
-            pass
-        beating.cancel()
+        async def keep_reading() -> None:
+            while await stream.read() is not grpc.aio.EOF:
+                pass
+
+        await run_together(keep_beating(), keep_reading())
 
 
 async def measure(cluster: LocalCluster, client: Client, count: int) -> None:

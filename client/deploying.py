@@ -5,8 +5,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from google.protobuf.empty_pb2 import Empty
+
 from tensorherd.client.connection import Connection
 from tensorherd.client.requests import ModelName, as_path, model_name, named
+from tensorherd.client.results import Status
 from tensorherd.errors import InvalidRequest, NeedsUpload, TensorherdError
 from tensorherd.specs import DeploymentSpec, PublicationSpec
 from tensorherd.v1.cluster_pb2 import DeploymentStatus, DeployRequest
@@ -36,8 +39,9 @@ class Deploying:
     def update(self, name: str, changes: Mapping[str, Any]) -> None:
         """Only the coordinator knows the other keys, so only it can check the whole."""
         request, model = DeployRequest(), changes.get("model")
-        if "name" in changes:
-            raise InvalidRequest("a deployment cannot be renamed")
+        if "name" in changes or ("model" in changes and model is None):
+            raise InvalidRequest("a deployment cannot be renamed, and its model has no default")
+        Status(self.connection.call("Status", Empty())).deployment(name)  # Before a long upload.
         try:
             request.spec.update(
                 {key: list(v) if isinstance(v, tuple) else v for key, v in changes.items() if key != "model"}

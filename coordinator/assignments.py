@@ -47,6 +47,7 @@ def _shard(
         model=revision.profile.model,
         proved_with=revision.profile.proved_with,
         id=shard.id,
+        resume_key=deployment.resume_key(revision),
         stages=len(layout.shards),
         device=shard.device,
         dtype=shard.dtype,

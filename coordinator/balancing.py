@@ -4,9 +4,8 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 
-from tensorherd.errors import InvalidRequest, suggest
+from tensorherd.plugins import find_named
 
 
 @dataclass(frozen=True)
@@ -39,13 +38,7 @@ _BUILT_IN: dict[str, Policy] = {
 
 @functools.cache
 def find_policy(name: str) -> Policy:
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]
-    plugged = entry_points(group="tensorherd.balancers")
-    if name not in plugged.names:
-        raise InvalidRequest(f"no balancing is named {name[:80]!r}; {suggest(name, [*_BUILT_IN, *plugged.names])}")
-    policy: Policy = plugged[name].load()
-    return policy
+    return find_named("balancing", name, _BUILT_IN, "tensorherd.balancers")
 
 
 def choose(candidates: Sequence[Candidate], policy: str, key: str) -> Candidate:

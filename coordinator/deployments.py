@@ -9,9 +9,10 @@ from typing import Any
 
 from tensorherd.coordinator.balancing import find_policy
 from tensorherd.coordinator.events import Events
-from tensorherd.coordinator.faults import problem
+from tensorherd.coordinator.faults import lasting_faults
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.models import Models
+from tensorherd.coordinator.reconciler import give_up, may_give_up
 from tensorherd.coordinator.state import Deployment, shards_of
 from tensorherd.coordinator.views import deployment_status
 from tensorherd.errors import AlreadyExists, InUse, NotFound, Unavailable, look_up, named
@@ -19,7 +20,7 @@ from tensorherd.specs import DeploymentSpec
 from tensorherd.states import DeploymentState
 from tensorherd.tasks import wait_for_event
 from tensorherd.v1.cluster_pb2 import DeploymentStatus
-from tensorherd.v1.model_pb2 import ModelProfile
+from tensorherd.v1.model_pb2 import Error, ModelProfile
 from tensorherd.v1.state_pb2 import DeploymentRecord, Revision
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.status import from_message
@@ -37,7 +38,7 @@ class Deployments:
         def create() -> Changes:
             existing = self._state.deployments.get(spec.name)
             if existing is None or existing.record.HasField("failure"):
-                self._check(spec, spec.nodes)
+                self._check(spec, [*spec.nodes, *spec.node_weights])
                 record = DeploymentRecord(id=secrets.token_hex(8), wanted=Revision(spec=spec.to_struct()))
                 return {f"deployment/{spec.name}": record}
             if existing.spec != spec:
@@ -53,24 +54,34 @@ class Deployments:
 
     async def update(self, options: dict[str, Any]) -> AsyncIterator[DeploymentStatus]:
         deployment = look_up("deployment", str(options.get("name")), self._state.deployments)
-        merged = deployment.spec.model_dump(exclude_none=True) | options
-        spec = DeploymentSpec.parse({key: value for key, value in merged.items() if value is not None})
-        self._check(spec, [name for name in spec.nodes if name not in deployment.spec.nodes])
+        spec, known = self._merged(deployment, options), deployment.record.wanted.profile
         yield deployment_status(self._state, deployment, time.monotonic())
-        pinned = contextlib.nullcontext(deployment.record.wanted.profile)
-        async with self._models.profiled(spec) if "model" in options else pinned as profile:
-            await self._ledger.change(lambda: self._revise(deployment, spec, profile))
+        async with self._models.profiled(spec) if "model" in options else contextlib.nullcontext(known) as profile:
+            if deployment.record.HasField("previous") and not _is_under_way(deployment, spec, profile):
+                await self._ledger.change(lambda: self._supersede(deployment))
+                async for status in self._follow(deployment, lambda _: not deployment.record.HasField("previous")):
+                    yield status
+                spec = self._merged(deployment, options)
+                profile = profile if "model" in options else deployment.record.wanted.profile
+            before = deployment.record
+            await self._ledger.change(lambda: self._revise(deployment, spec, profile, bare=len(options) == 1))
+        if deployment.record is not before:
+            self._events.add(spec.name, "is being updated, at an operator's request")
 
         def is_done(_: DeploymentStatus) -> bool:
             record = deployment.record
             whole = sum(each.proven for each in record.replicas) >= spec.replicas or record.HasField("update_failure")
-            return whole and not record.HasField("previous")
+            return (whole and not record.HasField("previous")) or (
+                deployment.spec != spec and not record.HasField("update_failure")
+            )
 
         async for status in self._follow(deployment, is_done):
             yield status
         if deployment.record.HasField("update_failure"):
             failure = deployment.record.update_failure
             raise named(failure.kind, f"the update of {spec.name} failed, and was rolled back: {failure.message}")
+        if (deployment.spec, deployment.record.wanted.profile.model) != (spec, profile.model):
+            raise InUse(f"the update of {spec.name} was replaced by a later one")
 
     async def undeploy(self, name: str) -> None:
         deployment = look_up("deployment", name, self._state.deployments)
@@ -106,32 +117,50 @@ class Deployments:
         for name in nodes:
             self._state.node_named(name)
 
-    def _revise(self, deployment: Deployment, spec: DeploymentSpec, profile: ModelProfile) -> Changes:
+    def _merged(self, deployment: Deployment, options: dict[str, Any]) -> DeploymentSpec:
+        old = deployment.spec
+        merged = old.model_dump(exclude_none=True) | options
+        spec = DeploymentSpec.parse({key: value for key, value in merged.items() if value is not None})
+        self._check(spec, sorted({*spec.nodes, *spec.node_weights} - {*old.nodes, *old.node_weights}))
+        return spec
+
+    def _supersede(self, deployment: Deployment) -> Changes:
+        record, name = deployment.record, deployment.spec.name
+        if self._state.deployments.get(name) is not deployment or not may_give_up(record):
+            return {}
+        return {f"deployment/{name}": give_up(record, Error(kind="InUse", message="a later update replaced it")).record}
+
+    def _revise(self, deployment: Deployment, spec: DeploymentSpec, profile: ModelProfile, *, bare: bool) -> Changes:
         """Shards are replaced only if they must differ, or are down and their recovery is left to the operator."""
         old, now = deployment.record, time.monotonic()
         if self._state.deployments.get(spec.name) is not deployment:
             raise NotFound(f"{spec.name} was undeployed")
-        same_model = profile.model == old.wanted.profile.model
-        if old.HasField("previous") and same_model and spec == deployment.spec and not old.HasField("update_failure"):
+        if _is_under_way(deployment, spec, profile):
             return {}
         if old.HasField("previous") or not old.served:
             raise InUse(f"{spec.name} is still being {'updated' if old.served else 'deployed'}; try again after that")
-        left = deployment.spec.recovery in ("manual", "restart")
-        broken = [each for each in old.replicas if left and problem(self._state, each, now)]
-        reloads = not same_model or not spec.loads_like(deployment.spec)
-        record = copy.copy(old)
+        record, left = copy.copy(old), deployment.spec.recovery in ("manual", *["restart"] * bare)
+        reloads = profile.model != old.wanted.profile.model or not spec.loads_like(deployment.spec)
         record.ClearField("update_failure")
-        record.wanted.CopyFrom(
-            Revision(spec=spec.to_struct(), profile=profile, generation=old.wanted.generation + reloads)
-        )
+        generation = old.wanted.generation + reloads
+        record.wanted.CopyFrom(Revision(spec=spec.to_struct(), profile=profile, generation=generation))
         if reloads or spec.replicas > deployment.spec.replicas:
             record.previous.CopyFrom(old.wanted)
-        for placement in broken:
-            record.replicas.remove(placement)
-        if record.wanted != old.wanted or broken:
-            self._events.add(spec.name, "is being updated" if record.HasField("previous") else "has new options")
+        for placement in old.replicas:
+            if left and lasting_faults(self._state, deployment, placement, now):
+                record.replicas.remove(placement)
         return {f"deployment/{spec.name}": record} if record != old else {}
 
     def _delete(self, deployment: Deployment) -> Changes:
         name = deployment.spec.name
         return {f"deployment/{name}": None} if self._state.deployments.get(name) is deployment else {}
+
+
+def _is_under_way(deployment: Deployment, spec: DeploymentSpec, profile: ModelProfile) -> bool:
+    """A client asks again when the coordinator restarts."""
+    record = deployment.record
+    return (
+        record.served
+        and may_give_up(record)
+        and (spec, profile.model) == (deployment.spec, record.wanted.profile.model)
+    )

@@ -26,7 +26,9 @@ from tensorherd.units import Address
 
 log = logging.getLogger(__name__)
 
-POLL_SECONDS = 0.2
+POLL_SECONDS, REGISTER_SECONDS = 0.2, 60
+MOST_COORDINATORS = 5
+"""Those that were seen last are made known, so the addresses of retired ones give way."""
 Json = dict[str, Any]
 
 
@@ -54,17 +56,20 @@ class EtcdStorage:
 
     async def campaign(self, addresses: Sequence[Address]) -> None:
         await self._resign()
-        if not hasattr(self, "_seal"):
-            await self._unseal()
-        own, problem = f"coordinator/{addresses[0]}" if addresses else "", ""
+        register_at, problem = 0.0, ""
         while True:
             try:
-                if own:
-                    await self._call("kv/put", self._put(own, ",".join(map(str, addresses)).encode()))
-                    own = ""
+                if not hasattr(self, "_seal"):
+                    self._seal = await self._unseal()
+                if addresses and time.monotonic() >= register_at:
+                    entry = f"{time.time():.0f} {','.join(map(str, addresses))}".encode()
+                    await self._call("kv/put", self._put(f"coordinator/{addresses[0]}", entry))
+                    register_at = time.monotonic() + REGISTER_SECONDS
                 if not await self._range("leader", prefix=False) and await self._take_lead():
                     return
             except Unavailable as error:
+                if not addresses:  # A command is waiting, not a daemon.
+                    raise
                 if str(error) != problem:
                     log.warning("%s; trying again", problem := str(error))
             await asyncio.sleep(POLL_SECONDS)
@@ -83,7 +88,8 @@ class EtcdStorage:
 
     async def coordinators(self) -> list[Address]:
         listed = [self._seal.open(key, value).decode() for key, value in (await self._range("coordinator/")).items()]
-        return [Address.parse(each) for addresses in listed for each in addresses.split(",")]
+        latest = sorted(entry.partition(" ")[2] for entry in sorted(listed)[-MOST_COORDINATORS:])
+        return [Address.parse(each) for addresses in latest for each in addresses.split(",")]
 
     async def read(self) -> dict[str, bytes]:
         found = await self._range("state/")
@@ -122,14 +128,15 @@ class EtcdStorage:
         await self._resign()
         await self._http.close()
 
-    async def _unseal(self) -> None:
+    async def _unseal(self) -> Seal:
         """The first coordinator leaves a sealed probe, by which any other finds out at once if its key is wrong."""
         path = self._settings.cluster_key or self._settings.dir / "cluster.key"
         if not path.exists() and not await self._range("probe", prefix=False):
             Seal.create(path)
-        self._seal = Seal(path)
-        await self._create("probe", self._put("probe", b""))
-        self._seal.open("probe", (await self._range("probe", prefix=False))["probe"])
+        seal = Seal(path)
+        await self._create("probe", {"key": self._key("probe"), "value": _text(seal.close("probe", b""))})
+        seal.open("probe", (await self._range("probe", prefix=False))["probe"])
+        return seal
 
     async def _take_lead(self) -> bool:
         sent, self._mark, self._writes = time.monotonic(), secrets.token_hex(8), 0

@@ -100,8 +100,8 @@ class Events:
             for shard in placement.shards:
                 if (report := state.report(shard)).crashes:
                     where = f"layers {shard.first_layer}-{shard.end_layer - 1} on {state.node_name(shard.node)}"
-                    crash = (shard.id, report.crashes)
-                    yield crash, name, self._seen.get(crash) or f"{where} stopped: {report.error.message}", ""
+                    crash, cause = (shard.id, report.crashes), "" if report.unreachable else report.error.message
+                    yield crash, name, self._seen.get(crash) or f"{where} stopped: {cause}" * bool(cause), ""
 
 
 def _key(number: int) -> str:

@@ -8,7 +8,7 @@ from tensorherd.coordinator.access import Access
 from tensorherd.errors import AlreadyExists, Unauthenticated
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.specs import Scope, TokenSpec
-from tensorherd.tokens import Token, log_in
+from tensorherd.tokens import Token, log_in, login_path
 
 log = logging.getLogger(__name__)
 
@@ -21,12 +21,19 @@ async def hand_out_tokens(access: Access, settings: CoordinatorSettings, *, anno
         print(f"Join a worker with:\n\n    tensorherd worker --join {shown}\n", flush=True)
     elif announce:
         print("To join a worker, make a token with `tensorherd token create NAME --scope join`.", flush=True)
-    if settings.login and admin and announce:
+    if settings.login and admin and (announce or _is_logged_in_with(admin)):
         try:
             if kept := log_in(admin):
                 print(f"Your login to another cluster was moved to {kept}.", flush=True)
         except OSError as error:
             log.warning("cannot log this user in (%s); use `tensorherd login %s`", error, settings.dir / "admin.token")
+
+
+def _is_logged_in_with(token: Token) -> bool:
+    try:
+        return Token.given(login_path()).secret == token.secret
+    except Unauthenticated:
+        return False
 
 
 async def _token_file(access: Access, settings: CoordinatorSettings, scope: Scope) -> Token | None:

@@ -56,27 +56,30 @@ class Move:
         if self._recovery == "scale-out" and self._goal is Goal.MEND:
             busy = {shard.node for shard in state.placed_shards()}
             nodes = [each for each in nodes if each.heartbeat.standby or each.record.id not in busy - own]
-        else:
+        elif self._recovery != "scale-out" or self._goal is not Goal.EVACUATE:
             nodes = [each for each in nodes if not each.heartbeat.standby or each.record.id in ours]
         present = {each.record.id for each in nodes}
+        others = [each for each in state.live_nodes(now) if each.heartbeat.devices and each.record.id not in present]
+        self._left_out = ", ".join(f"{each.record.name} ({_why_not(each, self._spec, shunned)})" for each in others[:8])
         self._kept = [shard for shard in old.shards if shard.node in present and shard.id not in state.crowded]
-        self._draining = any(state.nodes[key].record.draining for key in own if key in state.nodes)
+        self._draining = {key for key in own if key in state.nodes and state.nodes[key].record.draining}
         self._free = offers(state, nodes, [])
         outgoing = [each for each in self._record.replicas if not deployment.is_current(each) and not each.retiring]
         self._outgoing = sorted(outgoing, key=lambda each: state.is_ready(each, now))
+        self._vacated = offers(state, nodes, [shard for each in outgoing for shard in shards_of(each)])
         self._freed = {each.id: offers(state, nodes, shards_of(each)) for each in ([old] if old.id else self._outgoing)}
 
     def work_out(self) -> Outcome:
         try:
             return {Goal.ADD: self._add, Goal.IMPROVE: self._improve}.get(self._goal, self._repair)()
         except TensorherdError as error:
+            if isinstance(error, DoesNotFit) and self._left_out:
+                error = DoesNotFit(f"{str(error).rstrip('.')}. Left out: {self._left_out}.")
             if self._goal is Goal.ADD and may_give_up(self._record):
                 return Outcome(give_up(self._record, to_message(error)))
             if self._goal is Goal.IMPROVE:
                 return Outcome()
-            return self._setback(
-                str(error), wants_worker=self._recovery == "scale-out" and self._goal is not Goal.EVACUATE
-            )
+            return self._setback(str(error), wants_worker=self._recovery == "scale-out")
 
     def _add(self) -> Outcome:
         record, generation = copy.copy(self._record), self._record.wanted.generation
@@ -86,6 +89,8 @@ class Move:
         try:
             new = self._place(spec, self._free, current)
         except DoesNotFit:
+            if self._outgoing and may_give_up(record):  # Nothing is stopped for an update that cannot be finished.
+                self._place(self._spec, self._vacated, current)
             for outgoing in self._outgoing:
                 if swapped := self._swap(spec, current, outgoing):
                     return swapped
@@ -118,10 +123,9 @@ class Move:
 
     def _repair(self) -> Outcome:
         reason = self._faults[0].reason if self._faults else "a worker is draining"
-        forced = any(fault.final for fault in self._faults) if self._faults else self._draining
-        if self._recovery in ("restart", "manual") and not (
-            forced and (self._recovery == "restart" or not self._faults)
-        ):
+        drained = self._draining and all(fault.nodes <= self._draining for fault in self._faults)
+        forced = drained or any(fault.final for fault in self._faults)
+        if self._recovery in ("restart", "manual") and not (forced if self._recovery == "restart" else drained):
             waits = "it waits for that to be mended" if self._recovery == "restart" else "`tensorherd update` places it"
             return self._setback(f"Recovery is {self._recovery}, so {waits}.", hopeless=self._recovery == "manual")
         if self._faults and not forced and self._now < self._state.outage_until:
@@ -190,5 +194,17 @@ class Move:
 
     def _setback(self, reason: str, *, hopeless: bool = True, wants_worker: bool = False) -> Outcome:
         command = wants_worker and self._state.settings.scale_out_command
-        setback = Setback(reason, self._now + self._state.settings.replan_interval, hopeless and not command)
+        setback = Setback(
+            self._goal.name, reason, self._now + self._state.settings.replan_interval, hopeless and not command
+        )
         return Outcome(setback=setback, wants_worker=wants_worker)
+
+
+def _why_not(node: Node, spec: DeploymentSpec, shunned: Sequence[frozenset[str]]) -> str:
+    reasons = {
+        "not among its --node": bool(spec.nodes) and node.record.name not in spec.nodes,
+        "draining": node.is_leaving,
+        "avoided after a fault": frozenset([node.record.id]) in shunned,
+        "standby": node.heartbeat.standby,
+    }
+    return next((reason for reason, applies in reasons.items() if applies), "in use")

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from tensorherd.coordinator.faults import faults, is_settled, lasting_faults, problem, shard_problem, shun
 from tensorherd.coordinator.state import ClusterState, Deployment, shards_of
 from tensorherd.states import NodeState
-from tensorherd.store.manifest import identify
 from tensorherd.v1.model_pb2 import Error
 from tensorherd.v1.state_pb2 import DeploymentRecord, Placement
 from tensorherd.weights.names import version_name
@@ -46,8 +45,8 @@ def reconcile(state: ClusterState, deployment: Deployment, now: float) -> Edit |
     edit = next(_edits(state, deployment, now), None)
     plans = [] if edit else list(_plans(state, deployment, now))
     if not edit:
-        needed = {plan.replica for plan in plans if plan.goal is not Goal.IMPROVE}
-        deployment.setbacks = {key: each for key, each in deployment.setbacks.items() if key in needed}
+        needed = {(plan.replica, plan.goal.name) for plan in plans}
+        deployment.setbacks = {key: each for key, each in deployment.setbacks.items() if (key, each.goal) in needed}
     due = (plan for plan in plans if (back := deployment.setbacks.get(plan.replica)) is None or now >= back.retry_at)
     plan = next(due, None)
     return edit or (plan if plan and _may_plan(state, deployment, now) else None)
@@ -97,7 +96,7 @@ def _edits(state: ClusterState, deployment: Deployment, now: float) -> Iterator[
     if not record.served and proven >= wanted:
         changed.served = True
         yield Edit(changed, f"is ready, with {version_name(record.wanted.profile.model)}")
-    rolled_back = record.HasField("update_failure") and (proven >= wanted or deployment.lack)
+    rolled_back = record.HasField("update_failure") and (proven >= wanted or deployment.setbacks)
     if record.HasField("previous") and len(current) == len(record.replicas) and (proven >= wanted or rolled_back):
         changed.ClearField("previous")
         done = "is rolled back to" if rolled_back else "is updated, and runs"
@@ -111,8 +110,10 @@ def _replica_edits(state: ClusterState, deployment: Deployment, placement: Place
         changed.replicas.remove(gone)
         yield Edit(changed, f"replica {placement.id} is stopped")
     if not placement.proven:
-        # Once it has served, a lost host is mended as ever. Only the new shards' own faults speak against an update.
-        error = (shard_problem if record.served else problem)(state, placement, now)
+        # In an update, a lost host counts against the new replica only if that cannot be placed again at once.
+        error = (shard_problem if record.served and placement.id not in deployment.setbacks else problem)(
+            state, placement, now
+        )
         if error and deployment.is_current(placement) and may_give_up(record):
             yield give_up(record, error)
         if route.verified:
@@ -144,11 +145,11 @@ def take_layout(placement: Placement, layout: Placement) -> None:
 
 def _is_awaited(state: ClusterState, deployment: Deployment, placement: Placement, now: float) -> bool:
     """The last replica of some weights stays for the answers that they began, also across a coordinator's restart."""
-    manifest = deployment.revision(placement).profile.model.manifest
+    key = deployment.resume_key(deployment.revision(placement))
     others = (each for each in deployment.record.replicas if each.id != placement.id and not each.retiring)
-    if not placement.proven or any(deployment.revision(each).profile.model.manifest == manifest for each in others):
+    if not placement.proven or any(deployment.resume_key(deployment.revision(each)) == key for each in others):
         return False
-    return deployment.awaited[identify(manifest)] > 0 or now - state.started_at < state.settings.failure_timeout
+    return deployment.awaited[key] > 0 or now - state.started_at < state.settings.failure_timeout
 
 
 def _plans(state: ClusterState, deployment: Deployment, now: float) -> Iterator[Plan]:

@@ -14,20 +14,23 @@ from tensorherd.coordinator.assignments import is_stranded
 from tensorherd.coordinator.balancing import Candidate, choose
 from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.ledger import Ledger
+from tensorherd.coordinator.reconciler import Goal
 from tensorherd.coordinator.session import Interrupted, Session
 from tensorherd.coordinator.state import Deployment
 from tensorherd.coordinator.views import condition
 from tensorherd.errors import InvalidRequest, NotFound, Overloaded, TensorherdError, Unavailable, look_up
 from tensorherd.retries import Budget, note_delivered
 from tensorherd.sampling import check_sampling
-from tensorherd.store.manifest import identify
 from tensorherd.tasks import wait_for_event
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
+from tensorherd.v1.state_pb2 import Placement
 from tensorherd.wire.certificates import Credentials
 
 CRASHES = 3
 """Under one request, with no token in between, after which it is taken for their cause."""
 POLL_SECONDS = 0.25
+FORGET_SECONDS = 30
+"""A replica's response time counts half after this long without a request, so that a slow one is tried again."""
 
 
 @dataclass
@@ -98,12 +101,15 @@ class Router:
                 self._sessions[replica] = Session(self._ledger, deployment, placement, self._credentials)
             session, crashes = self._sessions[replica], {s.id: state.report(s).crashes for s in placement.shards}
             crashed = any(count > session.crashes.get(shard, count) for shard, count in crashes.items())
+            moved = crashes.keys() != session.crashes.keys()
             session.placement, session.crashes = placement, crashes
             session.dialer.aim(state.peer(placement.shards[0]))
             session.route.connected &= session.dialer.connected
             if crashed or not state.is_ready(placement, now):
-                absent = not all(state.is_live(shard.node, now) for shard in placement.shards)
-                session.interrupt(condition(state, deployment, now)[1] or "a shard stopped", crashed=crashed or absent)
+                # A neighbour may report the broken link before the crash itself is heard of.
+                session.interrupt(
+                    condition(state, deployment, now)[1] or "a shard stopped", crashed=crashed or not moved
+                )
         for session in self._sessions.values():
             if session.route.under_way and not session.route.health.healthy:
                 others = self._ready(session.deployment, self._weights(session), now)
@@ -177,20 +183,25 @@ class Router:
     def _check_worth_waiting(self, call: _Call, now: float) -> None:
         deployment, spec, record = call.deployment, call.deployment.spec, call.deployment.record
         weights, (shown, reason) = call.request.resume.weights, condition(self._state, deployment, now)
-        if weights and weights not in (
-            identify(each.profile.model.manifest) for each in (record.wanted, record.previous)
-        ):
-            raise Unavailable(f"{spec.name} no longer runs the weights that began this answer")
+        if weights and weights not in map(deployment.resume_key, (record.wanted, record.previous)):
+            raise Unavailable(f"{spec.name} no longer runs the weights and options that began this answer")
         if record.HasField("previous") and not deployment.setbacks and not call.retries:
             call.stalled_since = now  # Weights are being swapped, which takes as long as it takes.
         fresh = not weights and not call.retries
-        if record.HasField("failure") or (fresh and deployment.lack) or now - call.stalled_since > spec.retry_deadline:
+        down = deployment.lack and all(self._is_down(deployment, each) for each in record.replicas)
+        if record.HasField("failure") or (fresh and down) or now - call.stalled_since > spec.retry_deadline:
             raise Unavailable(f"{spec.name} is not ready ({shown}){f': {reason}' * bool(reason)}")
         if fresh and self._traffic[deployment].waiting > (most := spec.replicas * (spec.max_batch + spec.max_queue)):
             raise Overloaded(f"the queue of {spec.name} is full, at {most} requests; try again shortly")
 
+    def _is_down(self, deployment: Deployment, placement: Placement) -> bool:
+        """Rather than pausing."""
+        setback = deployment.setbacks.get(placement.id)
+        unmended = setback is not None and setback.hopeless and setback.goal == Goal.MEND.name
+        return unmended or placement.retiring or is_stranded(self._state, deployment, placement)
+
     def _weights(self, session: Session) -> bytes:
-        return identify(session.deployment.revision(session.placement).profile.model.manifest)
+        return session.deployment.resume_key(session.deployment.revision(session.placement))
 
     def _ready(self, deployment: Deployment, weights: bytes, now: float) -> list[Session]:
         """An answer that has begun needs the same weights, and may have them from a replica that is retiring."""
@@ -224,14 +235,14 @@ class Router:
         return session
 
     def _candidate(self, session: Session) -> Candidate:
-        shards = session.placement.shards
+        shards, idle = session.placement.shards, time.monotonic() - session.chosen_at
         usage, nodes = self._state.report(shards[0]).usage, [self._state.nodes[shard.node] for shard in shards]
         return Candidate(
             id=session.placement.id,
             nodes=tuple(node.record.name for node in nodes),
             requests=session.route.under_way,
             due=session.due,
-            response_seconds=session.response_seconds,
+            response_seconds=session.response_seconds / 2 ** min(idle / FORGET_SECONDS, 30),
             kv_share=usage.kv_pages_used / max(usage.kv_pages, 1),
             host_load=max(node.heartbeat.load for node in nodes),
         )

@@ -15,7 +15,7 @@ from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.state import Node, shards_of
 from tensorherd.coordinator.views import cluster_status
-from tensorherd.errors import DoesNotFit
+from tensorherd.errors import DoesNotFit, InUse
 from tensorherd.specs import DeploymentSpec, TokenSpec
 from tensorherd.tasks import wait_for_event
 from tensorherd.v1.cluster_pb2 import (
@@ -96,7 +96,9 @@ class ClusterService:
 
     async def DrainNode(self, request: Named, _: Context) -> Empty:
         await self._set_draining(request.name, True)
-        while (node := self._state.node_named(request.name)).record.draining and self._is_needed(node):
+        while self._is_needed(node := self._state.node_named(request.name)):
+            if not node.record.draining:
+                raise InUse(f"{request.name} was resumed before it was drained")
             await wait_for_event(self._ledger.next_change, PROGRESS_SECONDS)
         return Empty()
 

@@ -1,5 +1,6 @@
 """What the coordinator knows: records, which are stored, and observations, which the workers supply again."""
 
+import hashlib
 import math
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -62,6 +63,7 @@ class Lease:
 class Setback:
     """Why the last attempt at something changed nothing."""
 
+    goal: str
     reason: str
     retry_at: float
     hopeless: bool = True
@@ -81,13 +83,19 @@ class Deployment:
     considered: dict[str, object] = field(default_factory=dict)
     """For each replica, what the cluster was like when a better layout was last looked for."""
     awaited: Counter[bytes] = field(default_factory=Counter)
-    """Answers that have begun and wait for a replica, by their weights."""
+    """Answers that have begun and wait for a replica, by their resume key."""
 
     def revision(self, placement: Placement) -> Revision:
         return self.record.wanted if self.is_current(placement) else self.record.previous
 
     def spec_of(self, placement: Placement) -> DeploymentSpec:
         return self.spec if self.is_current(placement) or not self.previous_spec else self.previous_spec
+
+    def resume_key(self, revision: Revision) -> bytes:
+        """Equal for revisions that can go on with each other's answers."""
+        spec = self.spec if revision.generation == self.record.wanted.generation else self.previous_spec or self.spec
+        described = (list(revision.profile.model.manifest), spec.dtype, context_for(spec, revision.profile))
+        return hashlib.sha256(repr(described).encode()).digest()
 
     def is_current(self, placement: Placement) -> bool:
         return placement.generation == self.record.wanted.generation

@@ -1,5 +1,4 @@
 import os
-import platform
 import subprocess
 import sys
 
@@ -14,6 +13,7 @@ from tensorherd.worker.engine.backend import AttentionShape
 from tensorherd.worker.engine.backend_cpu import CpuBackend
 from tensorherd.worker.engine.backend_torch import TorchBackend
 from tensorherd.worker.engine.batch import Batch, Limits
+from tensorherd.worker.engine.kernels.vectors import WIDE
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 threads = st.integers(1, 5)
@@ -108,7 +108,7 @@ def test_a_step_that_would_leave_the_cache_is_refused(segment):
         Batch(Limits(8, 2, 32, 32)).fill(Step(token_ids=[1, 2], segments=[segment]))
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="the variant is for x86")
+@pytest.mark.skipif(not WIDE, reason="those are the kernels that the other tests run here")
 def test_the_kernels_for_cpus_without_avx512_pass_too():
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
     command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_products or (test_paged and not cpu)"]

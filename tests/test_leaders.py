@@ -9,10 +9,12 @@ import signal
 import pytest
 
 from tensorherd import Client, LocalCluster
+from tensorherd.backups import write_backup
 from tensorherd.coordinator.etcd import EtcdStorage
 from tensorherd.coordinator.storage import Deposed
 from tensorherd.local import Daemon
 from tensorherd.settings import CoordinatorSettings
+from tensorherd.v1.state_pb2 import ClusterRecord
 from tests.support.command import fails, succeeds
 from tests.support.etcd import Etcd, free_ports
 from tests.support.load import Load, answers_to, requests
@@ -137,3 +139,12 @@ def test_answers_go_on_when_a_leader_is_killed_a_leader_is_frozen_and_an_etcd_me
         assert shard_processes(cluster.workers["worker-1"]) == processes
     stored = b"".join(path.read_bytes() for path in members.folder.glob("*/member/*/*"))
     assert b"state/cluster" in stored and b"PRIVATE KEY" not in stored
+
+
+def test_a_coordinator_waits_for_an_etcd_that_is_not_up_and_a_restore_does_not(tmp_path):
+    absent = {"etcd": [f"http://127.0.0.1:{free_ports(1)[0]}"]}
+    with standing_by(tmp_path / "early", absent) as early:
+        wait_for(lambda: "trying again" in early.log.read_text())
+        write_backup(tmp_path / "backup", {"cluster": ClusterRecord(format=1).SerializeToString()})
+        assert "etcd does not answer" in fails("restore", tmp_path / "backup", "--dir", tmp_path / "d", *flags(absent))
+        assert early.process.poll() is None

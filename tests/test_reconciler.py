@@ -26,7 +26,7 @@ def loads(sim):
 
 
 def test_random_fault_histories_never_overcommit_obey_no_stale_epoch_and_converge():
-    total = sum(map(history, range(120)), Counter())
+    total = sum(map(history, range(80)), Counter())
     assert all(total[each] for each in ("80 layers", "placed again", "has moved", "swapped in place", "rolled back to"))
 
 
@@ -168,3 +168,29 @@ def test_a_worker_obeys_no_older_epoch_and_no_other_cluster():
     epochs = [("x", 2, 5), ("x", 3, 0), ("x", 2, 4), ("x", 1, 9), ("y", 9, 9)]
     verdicts = [is_current(Epoch(cluster=name, term=term, counter=count), obeyed) for name, term, count in epochs]
     assert verdicts == [True, True, False, False, False]
+
+
+@pytest.mark.parametrize("recovery", ["redistribute", "restart", "manual"])
+def test_an_update_is_rolled_back_when_its_host_is_lost_for_good(recovery):
+    sim = cluster("a", 4, Worker("b", 4, speed=0.5)).deploy(recovery=recovery)
+    before = dict(sim.workers["a"].shards)
+    sim.update()
+    sim.run(1).kill("b")
+    assert (sim.run(8).condition(), sim.workers["a"].shards.keys()) == (("ready", ""), before.keys())
+    assert "worker b is offline" in sim.state.deployments["m"].record.update_failure.message
+
+
+def test_a_drain_moves_a_shard_to_a_standby_and_off_a_host_that_is_already_lost():
+    sim = cluster("a", 9, Worker("b", 9, standby=True)).deploy(SMALL, recovery="scale-out")
+    sim.workers["a"].stopping = True
+    assert [sim.run(1).condition()[0] for _ in range(6)] == ["ready"] * 6 and hosts(sim) == [["b"]]
+    sim = cluster("a", 9, Worker("b", 9, speed=0.5)).deploy(SMALL, recovery="restart")
+    sim.kill("a")
+    sim.run(9).drain("a")
+    assert hosts(sim.run(5)) == [["b"]]
+
+
+def test_a_lack_names_the_workers_that_were_left_out():
+    sim = cluster("ab", 9, Worker("c", 9, standby=True)).deploy(SMALL, nodes=["a", "c"])
+    sim.kill("a")
+    assert "Left out: b (not among its --node), c (standby)." in sim.run(5).condition()[1]

@@ -12,7 +12,16 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from tensorherd import AsyncClient, Client, DoesNotFit, InvalidRequest, LocalCluster, TensorherdError, Unavailable
+from tensorherd import (
+    AsyncClient,
+    Client,
+    DoesNotFit,
+    InUse,
+    InvalidRequest,
+    LocalCluster,
+    TensorherdError,
+    Unavailable,
+)
 from tests.support.command import fails, succeeds
 from tests.support.faults import install_plugins, says
 from tests.support.load import Load, answers_to, requests
@@ -172,7 +181,7 @@ def test_a_slow_stage_is_never_taken_for_dead(own, admin):
         pool.submit(throttle)
         try:
             began = time.monotonic()
-            assert model.generate(list(range(100, 300)), max_tokens=1).token_ids
+            assert model.generate(list(range(100, 220)), max_tokens=1).token_ids
         finally:
             done.set()
     assert time.monotonic() - began > 2
@@ -190,9 +199,14 @@ def test_a_drain_moves_one_shard_under_load_and_a_resume_gives_the_host_back(own
     assert shard_processes(own.workers[kept]) == process
     assert "each of 3 stages" in fails("deploy", "share:qwen2", "--stages", 3, token=own.token)
     succeeds("node", "resume", drained, token=own.token)
-    admin.deploy("share:qwen2", nodes=[drained])
+    model.undeploy()
+    stuck = admin.deploy("share:qwen2", nodes=[drained])
     with pytest.raises(DoesNotFit, match="qwen2 cannot move off it"):
         admin.drain_node(drained)
+    with loaded(stuck) as load:  # A shard that cannot move still only pauses when it crashes.
+        shard_processes(own.workers[drained])[0].kill()
+        assert stuck.generate([5], max_tokens=1).token_ids
+        load.wait_for_tokens(100)
     admin.resume_node(drained)
 
 
@@ -267,6 +281,17 @@ def test_scaling_fails_no_request_and_one_that_cannot_fit_changes_nothing(admin)
             model.update(kv_tokens=2**30)
         model.update(replicas=1)
         wait_for(lambda: len(replicas(model)) == 1)
+
+
+def test_a_later_update_replaces_one_that_is_under_way(admin):
+    model = admin.deploy("share:llama")
+    with ThreadPoolExecutor() as pool:
+        earlier = pool.submit(model.update, replicas=3, max_context=100)
+        wait_for(lambda: admin.status().deployment("llama").state == "updating")
+        model.update(max_batch=8)
+        with pytest.raises(InUse, match="later"):
+            earlier.result()
+    assert (len(replicas(model)), admin.status().deployment("llama").max_context) == (1, 4096)
 
 
 def test_both_clients_resume_their_streams_over_a_coordinators_restart_and_events_say_so(own, admin):

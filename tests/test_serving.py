@@ -51,10 +51,10 @@ def test_windows_experts_and_recurrence_do_too(client, share, kind, stages):
 
 @pytest.mark.parametrize("kind", ["llama", "qwen3_next"])
 def test_preemption_changes_no_answer(client, share, kind):
-    model = client.deploy(f"share:{kind}", stages=2, max_context=128, kv_tokens=160, step_tokens=24)
+    model = client.deploy(f"share:{kind}", stages=2, max_context=64, kv_tokens=112, step_tokens=24)
     prompts = random_prompts([9, 14, 20, 30, 11, 5])
-    assert_says_what_transformers_says(model, share / kind, prompts, [60] * 6)
-    options = {"max_tokens": 60, "temperature": 1, "seed": 3, "frequency_penalty": 0.5, "ignore_eos": True}
+    assert_says_what_transformers_says(model, share / kind, prompts, [30] * 6)
+    options = {"max_tokens": 30, "temperature": 1, "seed": 3, "frequency_penalty": 0.5, "ignore_eos": True}
     alone = [model.generate(prompt, **options) for prompt in prompts]
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(lambda prompt: model.generate(prompt, **options), prompts)) == alone

@@ -76,7 +76,7 @@ class Resume(_message.Message):
     SEED_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     weights: _builtins.bytes
-    """As the first piece gave them."""
+    """As the first piece gave them. The first is a digest of the weights, the precision and the context's length."""
     seed: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:

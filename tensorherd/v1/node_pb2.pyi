@@ -538,6 +538,7 @@ class ShardAssignment(_message.Message):
     PREVIOUS_FIELD_NUMBER: _builtins.int
     NEXT_FIELD_NUMBER: _builtins.int
     QUIET_SECONDS_FIELD_NUMBER: _builtins.int
+    RESUME_KEY_FIELD_NUMBER: _builtins.int
     proved_with: _builtins.str
     id: _builtins.str
     stages: _builtins.int
@@ -548,6 +549,8 @@ class ShardAssignment(_message.Message):
     kv_tokens: _builtins.int
     quiet_seconds: _builtins.float
     """What the device's measured speed allows for the longest stretch of a step that shows no progress."""
+    resume_key: _builtins.bytes
+    """For `Resume.weights`."""
     @_builtins.property
     def spec(self) -> _struct_pb2.Struct:
         """The deployment's spec, with its name and context filled in."""
@@ -576,10 +579,11 @@ class ShardAssignment(_message.Message):
         previous: Global___Peer | None = ...,
         next: Global___Peer | None = ...,
         quiet_seconds: _builtins.float = ...,
+        resume_key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "next", b"next", "previous", b"previous", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "kv_tokens", b"kv_tokens", "model", b"model", "next", b"next", "previous", b"previous", "proved_with", b"proved_with", "quiet_seconds", b"quiet_seconds", "spec", b"spec", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "kv_tokens", b"kv_tokens", "model", b"model", "next", b"next", "previous", b"previous", "proved_with", b"proved_with", "quiet_seconds", b"quiet_seconds", "resume_key", b"resume_key", "spec", b"spec", "stages", b"stages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -4,7 +4,6 @@ import functools
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from typing import Any
 
 import lz4.block
@@ -12,7 +11,8 @@ import numpy as np
 import zstandard
 from numpy.typing import NDArray
 
-from tensorherd.errors import BadData, InvalidRequest, suggest
+from tensorherd.errors import BadData
+from tensorherd.plugins import find_named
 
 Bytes = bytes | bytearray | memoryview
 Plane = NDArray[np.uint8]
@@ -141,13 +141,7 @@ _BUILT_IN = {
 
 @functools.cache
 def find_codec(name: str) -> Codec:
-    if name in _BUILT_IN:
-        return _BUILT_IN[name]
-    plugged = entry_points(group="tensorherd.codecs")
-    if name not in plugged.names:
-        raise InvalidRequest(f"no codec is named {name[:80]!r}; {suggest(name, ['auto', *_BUILT_IN, *plugged.names])}")
-    codec: Codec = plugged[name].load()
-    return codec
+    return find_named("codec", name, _BUILT_IN, "tensorherd.codecs", "auto")
 
 
 def compress(name: str, data: Bytes, width: int, level: int | None = None) -> tuple[str, bytes]:

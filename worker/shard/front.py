@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 
 from tensorherd.errors import Overloaded, TensorherdError
 from tensorherd.specs import DeploymentSpec
-from tensorherd.store.manifest import identify
 from tensorherd.v1.inference_pb2 import GenerateRequest, Resume
-from tensorherd.v1.model_pb2 import PinnedModel
+from tensorherd.v1.node_pb2 import ShardAssignment
 from tensorherd.v1.shard_pb2 import Answer, Answers, Order, Step
 from tensorherd.weights.names import version_name
 from tensorherd.wire.status import to_message
@@ -41,9 +40,9 @@ class _Request:
 
 class Front:
     def __init__(
-        self, spec: DeploymentSpec, model: PinnedModel, scheduler: Scheduler, start: Callable[[Step], None]
+        self, spec: DeploymentSpec, assignment: ShardAssignment, scheduler: Scheduler, start: Callable[[Step], None]
     ) -> None:
-        self._version, self._weights = version_name(model), identify(model.manifest)
+        self._version, self._weights = version_name(assignment.model), assignment.resume_key
         self._spec, self.scheduler, self._start = spec, scheduler, start
         self.prompts: asyncio.Future[Prompts] = asyncio.Future()
         self._tokenising = ThreadPoolExecutor(1, "tokenise")

@@ -52,7 +52,7 @@ class Shard:
         if assignment.first_layer == 0:
             scheduler = Scheduler(self._compute.limits, assignment.stages)
             self._front = Front(
-                spec, assignment.model, scheduler, lambda step: self._process(Parcel(header=step.SerializeToString()))
+                spec, assignment, scheduler, lambda step: self._process(Parcel(header=step.SerializeToString()))
             )
         self.update(assignment)
 
