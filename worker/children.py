@@ -36,8 +36,7 @@ class Child:
         """The next report. Raises the error that the child reported, or how it died."""
         report = await self._pipe.receive(TaskReport)
         if report is None:
-            await asyncio.to_thread(self._process.join)
-            code = self._process.exitcode or 0
+            code = await self._exit_code()
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             cause = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
             raise TensorherdError(f"the process that runs the model {how}{cause}")
@@ -49,7 +48,13 @@ class Child:
         """A child keeps nothing that would need saving."""
         self._process.kill()
         self._pipe.close()
-        await asyncio.to_thread(self._process.join)
+        await self._exit_code()
+        self._process.close()
+
+    async def _exit_code(self) -> int:
+        while (code := self._process.exitcode) is None:  # noqa: ASYNC110 - a thread's join could outlive `close`
+            await asyncio.sleep(0.005)
+        return code
 
 
 class Children:
