@@ -66,6 +66,7 @@ class Children:
             del os.environ[name]
         os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), str(settings.threads))
         os.environ |= {"OPENBLAS_NUM_THREADS": "1", "PYTHONSAFEPATH": "1"}
+        os.environ.setdefault("MALLOC_ARENA_MAX", "1")  # Or each thread that reads weights keeps a heap of its own.
         # Apple's frameworks do not survive a fork.
         self._context = multiprocessing.get_context("forkserver" if sys.platform == "linux" else "spawn")
         self._context.set_forkserver_preload(["tensorherd.worker.shard.warm"])

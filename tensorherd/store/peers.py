@@ -104,7 +104,7 @@ class Peer:
             try:
                 return getattr(connection[1], method)(request, timeout=dialling.chunk_timeout)
             except ValueError:
-                raise Unavailable(f"the connection to {member.name} was closed") from None
+                raise Disconnected("the connection was closed") from None
             except grpc.RpcError as error:
                 if not error.trailing_metadata():  # The connection failed. The next may need a renewed certificate.
                     self.fail()

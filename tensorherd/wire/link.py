@@ -69,6 +69,7 @@ class Link:
         for size in (0, 0, 0, 2 * TIMED_BYTES, 2 * TIMED_BYTES, 2 * TIMED_BYTES):
             await self._write(Frame(data=os.urandom(size), timed=True, filler=True))
             await self._take_receipt()
+        self._rates.popleft()  # The first may have passed in a shaper's burst.
 
     async def send(self, parcel: Parcel) -> None:
         data = parcel.SerializeToString()

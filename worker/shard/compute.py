@@ -68,6 +68,7 @@ class Compute:
             prompts = Prompts(read_tokenizer(source), *settings)
         self.progress.total_bytes = self._stage.stored_bytes
         self._stage.load(count)
+        give_back()
         self.progress.seconds = time.perf_counter() - started
         self.cold_sizes = self._stage.step_sizes
         self.warm_up()
