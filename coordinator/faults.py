@@ -22,8 +22,6 @@ class Fault:
     reason: str
     nodes: frozenset[str]
     """One that is at fault, or two that cannot reach each other."""
-    shard: str = ""
-    """Set when that shard alone is lost, and its host is not to blame."""
     absent_since: float | None = None
     """Set for a host that may yet come back."""
     final: bool = False
@@ -54,7 +52,7 @@ def faults(state: ClusterState, placement: Placement, now: float, starts: int = 
             how = "has failed" if state.node_state(shard.node, now) == NodeState.FAILED else "is offline"
             yield Fault(f"the worker {name} {how}", own, absent_since=state.nodes[shard.node].heard_at)
         elif shard.id in state.crowded:
-            yield Fault(f"the worker {name} no longer has room for it on {shard.device}", own, shard.id, final=True)
+            yield Fault(f"the worker {name} no longer has room for it on {shard.device}", own, final=True)
         elif report.failed_starts >= starts:
             yield Fault(f"{_where(state, shard)}: {report.error.message}", own)
         elif report.unreachable and is_steady(shard) and is_steady(following):

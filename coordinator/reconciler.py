@@ -42,14 +42,14 @@ class Plan:
 def reconcile(state: ClusterState, deployment: Deployment, now: float) -> Edit | Plan | None:
     if deployment.record.HasField("failure"):
         return None
-    edit = next(_edits(state, deployment, now), None)
-    plans = [] if edit else list(_plans(state, deployment, now))
-    if not edit:
-        needed = {(plan.replica, plan.goal.name) for plan in plans}
-        deployment.setbacks = {key: each for key, each in deployment.setbacks.items() if (key, each.goal) in needed}
+    if edit := next(_edits(state, deployment, now), None):
+        return edit
+    plans = list(_plans(state, deployment, now))
+    needed = {(plan.replica, plan.goal.name) for plan in plans}
+    deployment.setbacks = {key: each for key, each in deployment.setbacks.items() if (key, each.goal) in needed}
     due = (plan for plan in plans if (back := deployment.setbacks.get(plan.replica)) is None or now >= back.retry_at)
     plan = next(due, None)
-    return edit or (plan if plan and _may_plan(state, deployment, now) else None)
+    return plan if plan and _may_plan(state, deployment, now) else None
 
 
 def edited(record: DeploymentRecord, replica: str) -> tuple[DeploymentRecord, Placement]:
@@ -92,12 +92,13 @@ def _edits(state: ClusterState, deployment: Deployment, now: float) -> Iterator[
         changed, placement = edited(record, least.id)
         placement.retiring = True
         yield Edit(changed, f"replica {least.id} is no longer needed, and finishes its requests")
-    changed = copy.copy(record)
     if not record.served and proven >= wanted:
+        changed = copy.copy(record)
         changed.served = True
         yield Edit(changed, f"is ready, with {version_name(record.wanted.profile.model)}")
     rolled_back = record.HasField("update_failure") and (proven >= wanted or deployment.setbacks)
     if record.HasField("previous") and len(current) == len(record.replicas) and (proven >= wanted or rolled_back):
+        changed = copy.copy(record)
         changed.ClearField("previous")
         done = "is rolled back to" if rolled_back else "is updated, and runs"
         yield Edit(changed, f"{done} {version_name(record.wanted.profile.model)}")
