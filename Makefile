@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint protos reference bench bench-serving bench-store bench-faults faults simulate soak
+.PHONY: install demo test test-long lint protos reference bench bench-serving bench-placement bench-store bench-faults simulate soak
 .NOTPARALLEL:
 
 install: .venv/installed
@@ -22,6 +22,9 @@ demo: install
 test: install
 	$(BIN)/pytest
 
+test-long: install
+	$(BIN)/pytest -m long
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -36,10 +39,16 @@ reference: install
 	$(BIN)/python docs/write_reference.py
 
 # LLAMA_CPP is a llama.cpp source tree, built as docs/performance.md describes.
-bench: bench-serving bench-store bench-faults
+bench: bench-serving bench-placement bench-store bench-faults
 
 bench-serving: install
 	$(BIN)/python -m benchmarks.serving $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)")
+
+bench-placement: install
+	$(BIN)/python -m benchmarks.planning
+	$(BIN)/python -m tests.support.brute_force 1000
+	$(BIN)/python -m benchmarks.placement
+	$(BIN)/python -m benchmarks.perplexity
 
 bench-store: install
 	$(BIN)/python -m benchmarks.store
@@ -47,9 +56,6 @@ bench-store: install
 bench-faults: install
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.scale
-
-faults: install
-	$(BIN)/pytest tests/test_faults.py --every-stage
 
 simulate: install
 	$(BIN)/python -m tests.support.simulation 10000

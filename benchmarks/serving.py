@@ -34,10 +34,10 @@ async def measure(model: AsyncModel, streams: int) -> Speed:
     return Speed(streams * PROMPT_TOKENS / prompt_seconds, decoded / (last - first))
 
 
-async def measure_all(token: str, streams: list[int]) -> dict[int, Speed]:
+async def measure_all(token: str, streams: list[int], runs: int = RUNS) -> dict[int, Speed]:
     async with AsyncClient(token) as client:
         speeds = dict.fromkeys(streams, Speed(0, 0))
-        for count in streams * RUNS:
+        for count in streams * runs:
             speeds[count] = speeds[count].best(await measure(client.model("bench"), count))
         return speeds
 

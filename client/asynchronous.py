@@ -89,6 +89,8 @@ class AsyncClient:
     backup = _awaited(Client.backup)
     allow_collection = _awaited(Client.allow_collection)
     update = _awaited(Client.update)
+    plan = _awaited(Client.plan)
+    apply = _awaited(Client.apply)
     _deploy = _awaited(Client.deploy)
 
     async def deploy(self, model: ModelName, **spec: Any) -> "AsyncModel":

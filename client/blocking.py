@@ -11,10 +11,12 @@ from google.protobuf.empty_pb2 import Empty
 
 from tensorherd.backups import write_backup
 from tensorherd.client import requests
+from tensorherd.client.applying import apply
 from tensorherd.client.connection import Connection
-from tensorherd.client.deploying import Deploying, Shown
+from tensorherd.client.deploying import Deploying, Shown, spec_of
+from tensorherd.client.planning import Described, request_plan
 from tensorherd.client.requests import Messages, ModelName, Prompt, SamplingOptions
-from tensorherd.client.results import Output, Status
+from tensorherd.client.results import Output, Plan, Status
 from tensorherd.specs import ClientSettings
 from tensorherd.tokens import Token
 from tensorherd.v1.cluster_pb2 import Event, EventsRequest, TokenInfo
@@ -77,6 +79,20 @@ class Client:
     ) -> None:
         """Change keys of a deployment's spec, `model` among them, with no failed request. None restores a default."""
         Deploying(self.connection, lambda: self.weights, progress, upload_progress).update(deployment, changes)
+
+    def plan(self, /, model: ModelName, *, cluster: Described | None = None, **spec: Any) -> Plan:
+        """What `deploy` would do with these keywords. `cluster` describes other hosts, as a YAML file or a dict."""
+        return Plan(request_plan(self.connection, spec_of(model, spec), cluster))
+
+    def apply(
+        self,
+        file: str | os.PathLike[str],
+        *,
+        progress: Shown = None,
+        upload_progress: Callable[[int, int], object] | None = None,
+    ) -> dict[str, str]:
+        """Deploy or update what a YAML file declares. Return `created`, `updated` or `unchanged` for each name."""
+        return apply(Deploying(self.connection, lambda: self.weights, progress, upload_progress), Path(file))
 
     def events(self, *, follow: bool = False) -> Generator[Event, None, None]:
         """The latest events, oldest first; with `follow`, also those to come."""

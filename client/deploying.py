@@ -31,8 +31,7 @@ class Deploying:
 
     def deploy(self, model: ModelName, options: Mapping[str, Any]) -> str:
         """Return the deployment's name."""
-        given = {key: value for key, value in options.items() if value is not None}
-        spec = DeploymentSpec.parse({"model": _text(model), **given})
+        spec = spec_of(model, options)
         self._send("Deploy", DeployRequest(spec=spec.to_struct()), model)
         return spec.name
 
@@ -43,9 +42,7 @@ class Deploying:
             raise InvalidRequest("a deployment cannot be renamed, and its model has no default")
         Status(self.connection.call("Status", Empty())).deployment(name)  # Before a long upload.
         try:
-            request.spec.update(
-                {key: list(v) if isinstance(v, tuple) else v for key, v in changes.items() if key != "model"}
-            )
+            request.spec.update({key: _sendable(value) for key, value in changes.items() if key != "model"})
         except (ValueError, TypeError, OverflowError):
             raise InvalidRequest("an option's value must be text, a number, a list or a dict") from None
         request.spec.update({"name": named(name).name, **({} if model is None else {"model": _text(model)})})
@@ -78,6 +75,19 @@ class Deploying:
         for status in self.connection.stream(method, request):
             if self.progress:
                 self.progress(status)
+
+
+def spec_of(model: ModelName, options: Mapping[str, Any]) -> DeploymentSpec:
+    given = {key: value for key, value in options.items() if value is not None}
+    return DeploymentSpec.parse({"model": _text(model), **given})
+
+
+def _sendable(value: Any) -> Any:
+    if isinstance(value, range):
+        return [value.start, value.stop]
+    if isinstance(value, Mapping):
+        return {key: _sendable(each) for key, each in value.items()}
+    return list(map(_sendable, value)) if isinstance(value, list | tuple) else value
 
 
 def _text(model: ModelName) -> str:

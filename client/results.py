@@ -1,15 +1,19 @@
 """What the clients return."""
 
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from google.protobuf import json_format
 from google.protobuf.message import Message
+from google.protobuf.struct_pb2 import Struct
 
 from tensorherd.errors import look_up
 from tensorherd.v1.catalog_pb2 import VersionStatus
 from tensorherd.v1.cluster_pb2 import ClusterStatus, DeploymentStatus
 from tensorherd.v1.inference_pb2 import Piece
+from tensorherd.v1.plan_pb2 import PlanReply
 from tensorherd.v1.store_pb2 import StoreStats
 
 if TYPE_CHECKING:
@@ -55,6 +59,20 @@ class Status:
 
     def __repr__(self) -> str:
         return f"Status({self.to_dict()})"
+
+
+class Plan:
+    """The fields of its replicas, and of the devices that are left out, are in protos/tensorherd/v1/plan.proto."""
+
+    def __init__(self, message: PlanReply) -> None:
+        self._message, self.name, self.goal, self.max_context = message, message.name, message.goal, message.max_context
+        self.replicas, self.left_out = list(message.replicas), list(message.left_out)
+
+    def to_dict(self) -> dict[str, Any]:
+        return plain(self._message)
+
+    def __repr__(self) -> str:
+        return f"Plan({self.to_dict()})"
 
 
 @dataclass(frozen=True)
@@ -130,6 +148,8 @@ def plain(message: Message) -> dict[str, Any]:
     """Every field as JSON would hold it. protobuf's own conversion turns 64-bit numbers into strings."""
 
     def value(field: Any) -> Any:
+        if isinstance(field, Struct):  # It keeps every number as a float.
+            return json.loads(json_format.MessageToJson(field))
         if isinstance(field, Message):
             return plain(field)
         if isinstance(field, str | int | float):

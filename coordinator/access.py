@@ -35,6 +35,7 @@ NEEDS = {
     "tensorherd.v1.Inference": "infer",
     "tensorherd.v1.Cluster/Identify": "infer",
     "tensorherd.v1.Cluster/Status": "infer",
+    "tensorherd.v1.Cluster/Plan": "operator",
     "tensorherd.v1.Cluster/Deploy": "operator",
     "tensorherd.v1.Cluster/Update": "operator",
     "tensorherd.v1.Cluster/Events": "operator",

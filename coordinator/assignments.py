@@ -2,10 +2,10 @@
 
 from collections import defaultdict
 
-from tensorherd.coordinator.costs import TYPICAL_BATCH
-from tensorherd.coordinator.state import ClusterState, Deployment, context_for
+from tensorherd.coordinator.planning.ranks import TYPICAL_BATCH, transport
+from tensorherd.coordinator.state import ClusterState, Deployment, context_for, stages_of
 from tensorherd.v1.node_pb2 import Assignment, Peer, ShardAssignment
-from tensorherd.v1.state_pb2 import Placement
+from tensorherd.v1.state_pb2 import PlacedShard, Placement
 
 SLACK = 10
 """How many times slower than it measured a device may be, before that counts towards a stall."""
@@ -17,9 +17,13 @@ def assignments(state: ClusterState) -> dict[str, Assignment]:
     needed = set()
     for deployment, placement in state.placements():
         for layout in (placement.successor, placement):
-            for stage, shard in enumerate(layout.shards):
+            stages = stages_of(layout)
+            for stage, shard in ((at, shard) for at, ranks in enumerate(stages) for shard in ranks):
                 if shard.id not in state.crowded:
-                    made = _shard(state, deployment, placement, layout, stage)
+                    made = _shard(deployment, placement, stages[stage], shard)
+                    made.stages, made.kv_tokens = len(stages), layout.kv_tokens
+                    if layout is placement:  # A shard that only the successor has is loaded, and linked to nothing yet.
+                        _link(state, made, shard, stages, stage)
                     found[shard.node].shards[shard.id].CopyFrom(made)
         if state.route(placement).under_way or not is_stranded(state, deployment, placement):
             needed |= {shard.node for shard in placement.shards}
@@ -36,10 +40,9 @@ def is_stranded(state: ClusterState, deployment: Deployment, placement: Placemen
 
 
 def _shard(
-    state: ClusterState, deployment: Deployment, placement: Placement, layout: Placement, stage: int
+    deployment: Deployment, placement: Placement, ranks: list[PlacedShard], shard: PlacedShard
 ) -> ShardAssignment:
-    """A shard that only the successor has is loaded, and linked to nothing yet."""
-    revision, spec, shard = deployment.revision(placement), deployment.spec_of(placement), layout.shards[stage]
+    revision, spec = deployment.revision(placement), deployment.spec_of(placement)
     # A CPU shows progress within each layer. A GPU runs ahead of its host, so shows none within a step.
     stretches = shard.end_layer - shard.first_layer if shard.device == "cpu" else 1
     assignment = ShardAssignment(
@@ -48,17 +51,27 @@ def _shard(
         proved_with=revision.profile.proved_with,
         id=shard.id,
         resume_key=deployment.resume_key(revision),
-        stages=len(layout.shards),
         device=shard.device,
         dtype=shard.dtype,
         first_layer=shard.first_layer,
         end_layer=shard.end_layer,
-        kv_tokens=layout.kv_tokens,
+        paged_bytes=shard.paged_bytes,
         quiet_seconds=SLACK * shard.seconds * max(spec.step_tokens / TYPICAL_BATCH, 1) / stretches,
     )
     assignment.spec["max_context"] = context_for(spec, revision.profile)
-    if layout is placement and len(layout.shards) > 1:
-        previous = layout.shards[stage - 1]
-        assignment.previous.CopyFrom(Peer(id=previous.node, shard=previous.id))
-        assignment.next.CopyFrom(state.peer(layout.shards[(stage + 1) % len(layout.shards)]))
+    if shard.share.ranks:
+        assignment.share.CopyFrom(shard.share)
+        assignment.splitting.CopyFrom(revision.profile.splitting)
+        assignment.transport = transport(spec, [(each.node, each.device) for each in ranks])
     return assignment
+
+
+def _link(
+    state: ClusterState, assignment: ShardAssignment, shard: PlacedShard, stages: list[list[PlacedShard]], stage: int
+) -> None:
+    if shard.share.ranks:
+        assignment.ranks.extend(state.peer(each, shard.node) for each in stages[stage])
+    if len(stages) > 1 and shard.share.rank == 0:
+        previous = stages[stage - 1][0]
+        assignment.previous.CopyFrom(Peer(id=previous.node, shard=previous.id))
+        assignment.next.CopyFrom(state.peer(stages[(stage + 1) % len(stages)][0], shard.node))

@@ -28,6 +28,7 @@ def members(state: ClusterState, now: float) -> list[Member]:
             id=node.record.id,
             name=node.record.name,
             address=str(Address(node.heartbeat.host, node.heartbeat.port)),
+            other_hosts=node.heartbeat.other_hosts,
             zone=node.heartbeat.zone,
             weight=(node.record.id in keeping) << max(node.heartbeat.disk_budget.bit_length() - 31, 0),
         )

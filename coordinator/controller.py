@@ -11,11 +11,12 @@ from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.faults import observe
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.membership import Membership
-from tensorherd.coordinator.mending import Held
 from tensorherd.coordinator.models import Models
-from tensorherd.coordinator.moves import Move, Outcome, usable_nodes
+from tensorherd.coordinator.moves import Move, Outcome, conclude
+from tensorherd.coordinator.planning.constraints import Constraints
+from tensorherd.coordinator.planning.mending import Held
 from tensorherd.coordinator.provisioning import Provisioner
-from tensorherd.coordinator.reconciler import Edit, Goal, Plan, give_up, reconcile, roster
+from tensorherd.coordinator.reconciler import Edit, Goal, Plan, give_up, reconcile
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.state import Deployment
 from tensorherd.errors import TensorherdError
@@ -94,16 +95,13 @@ class Controller:
         held: Held = {}
         if step.goal in (Goal.MEND, Goal.EVACUATE):
             [placement] = [each for each in basis.replicas if each.id == step.replica]
-            nodes = usable_nodes(state, deployment.spec_of(placement), time.monotonic())
+            nodes = Constraints(state, deployment.spec_of(placement), time.monotonic()).nodes()
             nodes.sort(key=lambda node: all(shard.node != node.record.id for shard in placement.shards))
             held = await self._models.held(deployment.revision(placement).profile, nodes)
         async with self._planning:  # One plan at a time, or two could promise the same memory.
             observe(state, now := time.monotonic())
             if deployment.record is not basis or reconcile(state, deployment, now) != step:
                 return
-            if step.goal is Goal.IMPROVE:
-                known = {each.id: deployment.considered.get(each.id) for each in basis.replicas}
-                deployment.considered = known | {step.replica: roster(state, deployment, now)}
             outcome: Outcome = await in_thread(Move(state, deployment, step, held, now).work_out)
             if outcome.edit and not outcome.prefetch:
                 await self._commit(deployment, basis, outcome.edit)
@@ -111,12 +109,9 @@ class Controller:
             with contextlib.suppress(TensorherdError):  # It only shortens the wait. A real fault shows on loading.
                 await self._models.prefetch(basis.wanted.profile, outcome.prefetch if deployment.spec.cache else ())
             await self._commit(deployment, basis, outcome.edit)
-        if outcome.setback:
-            if step.replica not in deployment.setbacks:
-                self._events.add(deployment.spec.name, f"cannot {step.goal.value} yet. {outcome.setback.reason}")
-            deployment.setbacks[step.replica] = outcome.setback
-        else:
-            deployment.setbacks.pop(step.replica, None)
+        if outcome.setback and step.replica not in deployment.setbacks:
+            self._events.add(deployment.spec.name, f"cannot {step.goal.value} yet. {outcome.setback.reason}")
+        conclude(deployment, step, outcome)
         if outcome.wants_worker and outcome.setback:
             self._provisioner.ask(deployment.spec.name, outcome.setback.reason)
         self._ledger.announce()

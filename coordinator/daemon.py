@@ -2,12 +2,8 @@
 
 import asyncio
 import contextlib
-import ipaddress
 import logging
-import socket
 from collections.abc import Callable
-
-import psutil
 
 from tensorherd.coordinator.access import Access
 from tensorherd.coordinator.controller import Controller
@@ -35,12 +31,12 @@ from tensorherd.v1.catalog_pb2_grpc import add_CatalogServicer_to_server
 from tensorherd.v1.cluster_pb2_grpc import add_ClusterServicer_to_server
 from tensorherd.v1.inference_pb2_grpc import add_InferenceServicer_to_server
 from tensorherd.v1.node_pb2_grpc import add_MembershipServicer_to_server
+from tensorherd.wire.addresses import own_addresses
 from tensorherd.wire.server import Server, check_free
 from tensorherd.wire.status import COORDINATORS_KEY
 
 log = logging.getLogger(__name__)
 
-OWN_ADDRESSES = 4
 REGISTRY_SECONDS = 0.5
 
 
@@ -62,7 +58,7 @@ async def _serve(settings: CoordinatorSettings) -> None:
     """Only the leader listens for gRPC, so whoever dials all the coordinators finds it."""
     asked, leading = COORDINATOR_PORT if settings.listen.port is None else settings.listen.port, asyncio.Event()
     port = check_free(settings.listen.host, range(asked, asked + 1))
-    addresses = [Address(each.host, each.port or port) for each in settings.advertise or _own(settings.listen)]
+    addresses = [Address(each.host, each.port or port) for each in settings.advertise or own_addresses(settings.listen)]
     async with contextlib.AsyncExitStack() as stack:
         if settings.http:
             http_port = await stack.enter_async_context(serving_http(settings.http, leading.is_set))
@@ -130,19 +126,3 @@ async def _lead(
         await server.stop(at_once=True)  # Callers take their answers up again with whoever leads next.
         router.close()
         await ledger.close()
-
-
-def _own(listen: Address) -> list[Address]:
-    """This host's addresses, that of its default route first. Its name may not resolve for others."""
-    if not listen.is_wildcard:
-        return [Address(listen.host)]
-    hosts = []
-    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect(("192.0.2.1", 9))  # Asks the routing table, and sends nothing.
-        hosts.append(probe.getsockname()[0])
-    states = psutil.net_if_stats()
-    for name, addresses in psutil.net_if_addrs().items():
-        if name in states and states[name].isup:
-            hosts += [each.address for each in addresses if each.family == socket.AF_INET]
-    outward = [host for host in dict.fromkeys(hosts) if not ipaddress.ip_address(host).is_loopback]
-    return [Address(host) for host in outward[:OWN_ADDRESSES] or ["127.0.0.1"]]

@@ -1,31 +1,34 @@
 """Creates, updates and removes deployments, and follows each to its end."""
 
-import contextlib
 import copy
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from tensorherd.coordinator.balancing import find_policy
+from tensorherd.coordinator.checks import check_names
 from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.faults import lasting_faults
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.models import Models
+from tensorherd.coordinator.planning.described import described_state
+from tensorherd.coordinator.planning.explain import Explanation
 from tensorherd.coordinator.reconciler import give_up, may_give_up
 from tensorherd.coordinator.state import Deployment, shards_of
 from tensorherd.coordinator.views import deployment_status
-from tensorherd.errors import AlreadyExists, InUse, NotFound, Unavailable, look_up, named
+from tensorherd.descriptions import ClusterDescription
+from tensorherd.errors import AlreadyExists, InUse, InvalidRequest, NotFound, Unavailable, look_up, named
 from tensorherd.specs import DeploymentSpec
 from tensorherd.states import DeploymentState
-from tensorherd.tasks import wait_for_event
+from tensorherd.tasks import in_thread, wait_for_event
 from tensorherd.v1.cluster_pb2 import DeploymentStatus
 from tensorherd.v1.model_pb2 import Error, ModelProfile
+from tensorherd.v1.plan_pb2 import PlanReply, PlanRequest
 from tensorherd.v1.state_pb2 import DeploymentRecord, Revision
-from tensorherd.wire.compression import Compression
 from tensorherd.wire.status import from_message
 
 PROGRESS_SECONDS = 0.2
+MOST_LAYERS = 1024
 
 
 class Deployments:
@@ -38,7 +41,7 @@ class Deployments:
         def create() -> Changes:
             existing = self._state.deployments.get(spec.name)
             if existing is None or existing.record.HasField("failure"):
-                self._check(spec, [*spec.nodes, *spec.node_weights])
+                check_names(self._state, spec)
                 record = DeploymentRecord(id=secrets.token_hex(8), wanted=Revision(spec=spec.to_struct()))
                 return {f"deployment/{spec.name}": record}
             if existing.spec != spec:
@@ -56,7 +59,7 @@ class Deployments:
         deployment = look_up("deployment", str(options.get("name")), self._state.deployments)
         spec, known = self._merged(deployment, options), deployment.record.wanted.profile
         yield deployment_status(self._state, deployment, time.monotonic())
-        async with self._models.profiled(spec) if "model" in options else contextlib.nullcontext(known) as profile:
+        async with self._models.profiled(spec) if "model" in options else self._models.deployed(spec, known) as profile:
             if deployment.record.HasField("previous") and not _is_under_way(deployment, spec, profile):
                 await self._ledger.change(lambda: self._supersede(deployment))
                 async for status in self._follow(deployment, lambda _: not deployment.record.HasField("previous")):
@@ -70,7 +73,8 @@ class Deployments:
 
         def is_done(_: DeploymentStatus) -> bool:
             record = deployment.record
-            whole = sum(each.proven for each in record.replicas) >= spec.replicas or record.HasField("update_failure")
+            proven = sum(each.proven for each in record.replicas)
+            whole = proven >= spec.replicas or deployment.asleep or record.HasField("update_failure")
             return (whole and not record.HasField("previous")) or (
                 deployment.spec != spec and not record.HasField("update_failure")
             )
@@ -82,6 +86,18 @@ class Deployments:
             raise named(failure.kind, f"the update of {spec.name} failed, and was rolled back: {failure.message}")
         if (deployment.spec, deployment.record.wanted.profile.model) != (spec, profile.model):
             raise InUse(f"the update of {spec.name} was replaced by a later one")
+
+    async def plan(self, request: PlanRequest) -> PlanReply:
+        spec, profile = DeploymentSpec.from_struct(request.spec), request.profile
+        described = ClusterDescription.from_struct(request.cluster) if request.HasField("cluster") else None
+        if len(profile.layers) > MOST_LAYERS:
+            raise InvalidRequest(f"a profile has at most {MOST_LAYERS} layers")
+        if not profile.layers:
+            async with self._models.profiled(spec, anywhere=True) as profile:
+                pass
+        now = time.monotonic()
+        state = described_state(described, self._state, now) if described else self._state
+        return await in_thread(Explanation(state, profile, spec, now).reply)
 
     async def undeploy(self, name: str) -> None:
         deployment = look_up("deployment", name, self._state.deployments)
@@ -111,17 +127,11 @@ class Deployments:
                 yield (shown := status)
             await wait_for_event(changed, PROGRESS_SECONDS)
 
-    def _check(self, spec: DeploymentSpec, nodes: list[str]) -> None:
-        Compression(spec.compression, spec.compression_level)
-        find_policy(spec.balancing)
-        for name in nodes:
-            self._state.node_named(name)
-
     def _merged(self, deployment: Deployment, options: dict[str, Any]) -> DeploymentSpec:
         old = deployment.spec
         merged = old.model_dump(exclude_none=True) | options
         spec = DeploymentSpec.parse({key: value for key, value in merged.items() if value is not None})
-        self._check(spec, sorted({*spec.nodes, *spec.node_weights} - {*old.nodes, *old.node_weights}))
+        check_names(self._state, spec, old)
         return spec
 
     def _supersede(self, deployment: Deployment) -> Changes:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorherd.coordinator.state import ClusterState, Deployment, Node
+from tensorherd.specs import IDLE_SECONDS
 from tensorherd.states import NodeState
 from tensorherd.v1.model_pb2 import Error
 from tensorherd.v1.state_pb2 import PlacedShard, Placement
@@ -44,7 +45,8 @@ def faults(state: ClusterState, placement: Placement, now: float, starts: int = 
         heard = state.is_live(shard.node, now) and state.report(shard).port
         return bool(heard) and now - state.nodes[shard.node].live_since > 1.5 * state.settings.failure_timeout
 
-    for shard, following in zip(placement.shards, (*placement.shards[1:], *placement.shards[:1]), strict=True):
+    by_id = {shard.id: shard for shard in placement.shards}
+    for shard in placement.shards:
         name, own, report = state.node_name(shard.node), frozenset([shard.node]), state.report(shard)
         if shard.node not in state.nodes:
             yield Fault("one of its workers was removed", own, final=True)
@@ -55,8 +57,8 @@ def faults(state: ClusterState, placement: Placement, now: float, starts: int = 
             yield Fault(f"the worker {name} no longer has room for it on {shard.device}", own, final=True)
         elif report.failed_starts >= starts:
             yield Fault(f"{_where(state, shard)}: {report.error.message}", own)
-        elif report.unreachable and is_steady(shard) and is_steady(following):
-            yield Fault(report.error.message, own | {following.node})
+        elif (other := by_id.get(report.unreachable)) and is_steady(shard) and is_steady(other):
+            yield Fault(report.error.message, own | {other.node})
     if (unreachable := state.route(placement).problem) and is_steady(placement.shards[0]):
         yield Fault(unreachable.message, frozenset([placement.shards[0].node]))
 
@@ -100,6 +102,14 @@ def observe(state: ClusterState, now: float) -> None:
                 state.crowded.add(shard.id)
             else:
                 used[shard.node, shard.device] += shard.memory_bytes
+    for deployment in state.deployments.values():
+        if deployment.spec.loading == "lazy" and state.is_in_use(deployment):
+            deployment.used_at = now
+        idle = now - deployment.used_at > (deployment.spec.idle_timeout or IDLE_SECONDS)
+        settled = deployment.record.served and not deployment.record.HasField(
+            "previous"
+        )  # An update proves its weights.
+        deployment.asleep = deployment.spec.loading == "lazy" and idle and settled
     if _is_outage(state, {shard.node for shard in state.placed_shards()}, now):
         state.outage_until = now + state.settings.failure_timeout  # They come back one by one.
     for deployment, placement in state.placements():

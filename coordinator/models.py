@@ -11,23 +11,28 @@ import numpy as np
 
 from tensorherd.coordinator.catalog import find_cached, find_stored, versions_of
 from tensorherd.coordinator.ledger import Changes, Ledger
-from tensorherd.coordinator.mending import Held, units
-from tensorherd.coordinator.moves import usable_nodes
+from tensorherd.coordinator.planning.constraints import Constraints, with_left_out
+from tensorherd.coordinator.planning.costs import units
+from tensorherd.coordinator.planning.mending import Held
+from tensorherd.coordinator.planning.shapes import no_worker
 from tensorherd.coordinator.state import Lease, Node
 from tensorherd.coordinator.workers import Workers
 from tensorherd.errors import DoesNotFit, NeedsUpload, NotFound, TensorherdError
 from tensorherd.specs import DeploymentSpec
-from tensorherd.v1.model_pb2 import ModelProfile
+from tensorherd.store.host import Recent
+from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
 from tensorherd.v1.state_pb2 import PlacedShard
 from tensorherd.v1.store_pb2 import FillRequest, Version
 from tensorherd.weights.names import HERD, SHARE, is_on_hub
 
 SURVEYED, SURVEY_SECONDS = 32, 1
+PROFILES_KEPT = 32
 
 
 class Models:
     def __init__(self, ledger: Ledger, workers: Workers) -> None:
         self._ledger, self._state, self.workers = ledger, ledger.state, workers
+        self._profiles = Recent[bytes, ModelProfile](PROFILES_KEPT)
 
     @contextlib.contextmanager
     def leased(self, lease: Lease) -> Iterator[str]:
@@ -57,14 +62,34 @@ class Models:
             yield lease.version
 
     @contextlib.asynccontextmanager
-    async def profiled(self, spec: DeploymentSpec) -> AsyncIterator[ModelProfile]:
-        """A spec's model as it is now, proved by a worker that may run it."""
-        if not (nodes := usable_nodes(self._state, spec, time.monotonic())):
-            raise DoesNotFit(f"no worker is available for {spec.name}; start one with `tensorherd worker --join TOKEN`")
+    async def profiled(self, spec: DeploymentSpec, *, anywhere: bool = False) -> AsyncIterator[ModelProfile]:
+        """A spec's model as it is now, proved by a worker that may run it, or else by any."""
+        node = self._prover(spec, anywhere)
         async with self.reading(spec.model, spec.nodes) as version:
-            known = (each.record.wanted.profile for each in self._state.deployments.values())
-            profile = next((each for each in known if each.model == version.model), None)
-            yield profile or await self.workers.profile(version.model, nodes[0])
+            yield await self._profile(version.model, node)
+
+    @contextlib.asynccontextmanager
+    async def deployed(self, spec: DeploymentSpec, stored: ModelProfile) -> AsyncIterator[ModelProfile]:
+        """A stored profile that does not say how the model splits or quantises is made again."""
+        whole = stored.HasField("splitting") or not stored.layers
+        yield stored if whole else await self._profile(stored.model, self._prover(spec, anywhere=True))
+
+    def _prover(self, spec: DeploymentSpec, anywhere: bool) -> Node:
+        constraints = Constraints(self._state, spec, now := time.monotonic())
+        others = [node for node in self._state.live_nodes(now) if anywhere and node.heartbeat.devices]
+        if nodes := constraints.nodes() or others:
+            return nodes[0]
+        raise DoesNotFit(with_left_out(no_worker(spec), constraints.left_out()))
+
+    async def _profile(self, model: PinnedModel, node: Node) -> ModelProfile:
+        key, stored = (
+            model.SerializeToString(),
+            (each.record.wanted.profile for each in self._state.deployments.values()),
+        )
+        known = self._profiles.get(key) or next(
+            (p for p in stored if p.model == model and p.HasField("splitting")), None
+        )
+        return self._profiles.put(key, known or await self.workers.profile(model, node))
 
     async def held(self, profile: ModelProfile, nodes: Sequence[Node]) -> Held:
         """A worker that is slow to answer is taken to hold nothing."""

@@ -1,24 +1,41 @@
 """Works out a step that needs the planner. It reads the state once, and then only its own copies."""
 
+import contextlib
 import copy
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from tensorherd.coordinator.costs import Offer
 from tensorherd.coordinator.faults import is_settled, lasting_faults
-from tensorherd.coordinator.mending import Held, Repair, reusing
-from tensorherd.coordinator.placement import offers, place_replicas
-from tensorherd.coordinator.planner import plan
-from tensorherd.coordinator.reconciler import Edit, Goal, Plan, edited, give_up, layout_text, may_give_up, take_layout
+from tensorherd.coordinator.planning.constraints import Constraints, with_left_out
+from tensorherd.coordinator.planning.costs import Kinds
+from tensorherd.coordinator.planning.mending import Held, Repair, reusing
+from tensorherd.coordinator.planning.offers import Offer
+from tensorherd.coordinator.planning.prediction import goal_streams, predict
+from tensorherd.coordinator.planning.replicas import place_replicas
+from tensorherd.coordinator.planning.shapes import is_as_asked, loosened
+from tensorherd.coordinator.reconciler import (
+    Edit,
+    Goal,
+    Plan,
+    edited,
+    give_up,
+    layout_text,
+    may_give_up,
+    roster,
+    take_layout,
+)
 from tensorherd.coordinator.state import ClusterState, Deployment, Node, Setback, shards_of
 from tensorherd.errors import DoesNotFit, TensorherdError
 from tensorherd.specs import DeploymentSpec
 from tensorherd.units import format_size
+from tensorherd.v1.plan_pb2 import LeftOut
 from tensorherd.v1.state_pb2 import PlacedShard, Placement
 from tensorherd.wire.status import to_message
 
 DOWNLOAD_RATE = 50e6
-"""Bytes a second that a download is taken to run at, until links are measured."""
+"""Bytes a second that a download is taken to run at, unless its host's links are slower."""
+EVICTING_SECONDS = 0.2
 SHORT_SECONDS = 10
 CLEAR_GAIN = 0.75
 """A replica moves by choice only if a token would take at most this share of the time."""
@@ -31,12 +48,17 @@ class Outcome:
     prefetch: Sequence[PlacedShard] = ()
     """Shards whose weights should be on their hosts' disks before the edit is made."""
     wants_worker: bool = False
+    evicted: Sequence[Deployment] = ()
+    """Lazy ones that must be unloaded first."""
 
 
-def usable_nodes(state: ClusterState, spec: DeploymentSpec, now: float) -> list[Node]:
-    """Standby workers are among them."""
-    named = (node for node in state.live_nodes(now) if not spec.nodes or node.record.name in spec.nodes)
-    return [node for node in named if node.heartbeat.devices and not node.is_leaving]
+def conclude(deployment: Deployment, step: Plan, outcome: Outcome) -> None:
+    """Note what is not stored of an outcome."""
+    deployment.setbacks.pop(step.replica, None)
+    if outcome.setback:
+        deployment.setbacks[step.replica] = outcome.setback
+    for lazy in outcome.evicted:
+        lazy.used_at = -math.inf
 
 
 class Move:
@@ -47,59 +69,98 @@ class Move:
         self._spec = deployment.spec_of(old) if old.id else deployment.spec
         self._profile = (deployment.revision(old) if old.id else self._record.wanted).profile
         self._faults = lasting_faults(state, deployment, old, now)
-        shunned = [nodes for nodes, (until, _) in deployment.shunned.items() if until > now]
-        self._apart, own = [nodes for nodes in shunned if len(nodes) > 1], {shard.node for shard in old.shards}
-        nodes = [each for each in usable_nodes(state, self._spec, now) if frozenset([each.record.id]) not in shunned]
         if self._goal is Goal.IMPROVE:
-            nodes = [each for each in nodes if each.record.id in own or is_settled(state, each, now)]
-        ours = {shard.node for placement in self._record.replicas for shard in placement.shards}
-        if self._recovery == "scale-out" and self._goal is Goal.MEND:
-            busy = {shard.node for shard in state.placed_shards()}
-            nodes = [each for each in nodes if each.heartbeat.standby or each.record.id not in busy - own]
-        elif self._recovery != "scale-out" or self._goal is not Goal.EVACUATE:
-            nodes = [each for each in nodes if not each.heartbeat.standby or each.record.id in ours]
-        present = {each.record.id for each in nodes}
-        others = [each for each in state.live_nodes(now) if each.heartbeat.devices and each.record.id not in present]
-        self._left_out = ", ".join(f"{each.record.name} ({_why_not(each, self._spec, shunned)})" for each in others[:8])
-        self._kept = [shard for shard in old.shards if shard.node in present and shard.id not in state.crowded]
-        self._draining = {key for key in own if key in state.nodes and state.nodes[key].record.draining}
-        self._free = offers(state, nodes, [])
+            known = {each.id: deployment.considered.get(each.id) for each in self._record.replicas}
+            deployment.considered = known | {step.replica: roster(state, deployment, now)}
+        self._shunned = [nodes for nodes, (until, _) in deployment.shunned.items() if until > now]
+        self._apart = [nodes for nodes in self._shunned if len(nodes) > 1]
+        self._names = {shard.node: state.node_name(shard.node) for shard in old.shards}
+        self._draining = {key for key in self._names if key in state.nodes and state.nodes[key].record.draining}
+        constraints, busy = Constraints(state, self._spec, now), {shard.node for shard in state.placed_shards()}
+        reasons = [(node, self._against(node, busy)) for node in constraints.nodes()]
+        nodes = [node for node, reason in reasons if not reason]
+        self._left_out = constraints.left_out() + [LeftOut(node=n.record.name, reason=why) for n, why in reasons if why]
+        self._free = constraints.offers(nodes)
+        present = {offer.place for offer in self._free}
+        self._kept = [s for s in old.shards if (s.node, s.device) in present and s.id not in state.crowded]
         outgoing = [each for each in self._record.replicas if not deployment.is_current(each) and not each.retiring]
         self._outgoing = sorted(outgoing, key=lambda each: state.is_ready(each, now))
-        self._vacated = offers(state, nodes, [shard for each in outgoing for shard in shards_of(each)])
-        self._freed = {each.id: offers(state, nodes, shards_of(each)) for each in ([old] if old.id else self._outgoing)}
+        self._vacated = constraints.offers(nodes, [shard for each in outgoing for shard in shards_of(each)])
+        self._freed = {each.id: constraints.offers(nodes, shards_of(each)) for each in ([old] if old.id else outgoing)}
+        self._evictions, gone = list[tuple[Deployment, list[Offer]]](), list[PlacedShard]()
+        """The lazy deployments that may give way, each with what is free once it and those before it have."""
+        for lazy in self._evictable(deployment) if self._goal is Goal.ADD else ():
+            gone += [shard for each in lazy.record.replicas for shard in shards_of(each)]
+            self._evictions.append((lazy, constraints.offers(nodes, gone)))
 
     def work_out(self) -> Outcome:
         try:
             return {Goal.ADD: self._add, Goal.IMPROVE: self._improve}.get(self._goal, self._repair)()
         except TensorherdError as error:
-            if isinstance(error, DoesNotFit) and self._left_out:
-                error = DoesNotFit(f"{str(error).rstrip('.')}. Left out: {self._left_out}.")
+            if isinstance(error, DoesNotFit):
+                error = DoesNotFit(with_left_out(str(error), self._left_out))
             if self._goal is Goal.ADD and may_give_up(self._record):
                 return Outcome(give_up(self._record, to_message(error)))
             if self._goal is Goal.IMPROVE:
                 return Outcome()
             return self._setback(str(error), wants_worker=self._recovery == "scale-out")
 
+    def _against(self, node: Node, busy: set[str]) -> str:
+        key, scales_out = node.record.id, self._recovery == "scale-out"
+        if frozenset([key]) in self._shunned:
+            return "avoided after a fault"
+        if self._goal is Goal.IMPROVE and key not in self._names and not is_settled(self._state, node, self._now):
+            return "not up for long enough"
+        if scales_out and self._goal is Goal.MEND:
+            return "in use" * (key in busy and key not in self._names and not node.heartbeat.standby)
+        ours = any(shard.node == key for placement in self._record.replicas for shard in placement.shards)
+        return "standby" * (node.heartbeat.standby and not ours and not (scales_out and self._goal is Goal.EVACUATE))
+
+    def _evictable(self, deployment: Deployment) -> list[Deployment]:
+        """The longest idle first. Only another lazy one waits for those that are in use."""
+        loaded = (each for each in self._state.deployments.values() if each.record.replicas and each is not deployment)
+        lazy = (each for each in loaded if each.spec.loading == "lazy" and not each.record.HasField("previous"))
+        idle = (each for each in lazy if self._spec.loading == "lazy" or not self._state.is_in_use(each))
+        return sorted(idle, key=lambda each: (self._state.is_in_use(each), each.used_at))
+
     def _add(self) -> Outcome:
         record, generation = copy.copy(self._record), self._record.wanted.generation
         current = [each for each in record.replicas if each.generation == generation and not each.retiring]
+        waking = self._spec.loading == "lazy" and not record.replicas
         rolling = len(current) < len(record.replicas) or (record.served and not may_give_up(record))
-        spec = self._spec.model_copy(update={"replicas": len(current) + 1}) if rolling else self._spec
+        spec = self._spec.model_copy(update={"replicas": len(current) + 1}) if rolling and not waking else self._spec
+        if waking and not record.served:  # It is only shown to fit.
+            self._place(spec, self._evictions[-1][1] if self._evictions else self._free, [])
+            record.served = True
+            return Outcome(Edit(record, "is ready, and loads on its first request"))
         try:
-            new = self._place(spec, self._free, current)
+            new = self._place(spec, self._free, current, loosely=False)
         except DoesNotFit:
-            if self._outgoing and may_give_up(record):  # Nothing is stopped for an update that cannot be finished.
-                self._place(self._spec, self._vacated, current)
-            for outgoing in self._outgoing:
-                if swapped := self._swap(spec, current, outgoing):
-                    return swapped
-            raise
+            if made_room := self._evict(spec, current) or self._swap_any(spec, current):
+                return made_room
+            new = self._place(spec.model_copy(update={"replicas": 1}) if waking else spec, self._free, current)
         for placement in new:
             placement.generation = generation
         record.replicas.extend(new)
         described = (f"replica {each.id} is placed: layers {layout_text(self._state, each)}" for each in new)
         return Outcome(Edit(record, "; ".join(described)))
+
+    def _evict(self, spec: DeploymentSpec, current: Sequence[Placement]) -> Outcome | None:
+        for count, (_, free) in enumerate(self._evictions, 1):
+            with contextlib.suppress(DoesNotFit):
+                hosts = {s.node for each in self._place(spec, free, current, loosely=False) for s in each.shards}
+                lazy = [each for each, _ in self._evictions[:count]]
+                evicted = [d for d in lazy if any(s.node in hosts for each in d.record.replicas for s in each.shards)]
+                reason = f"It waits for the memory of {', '.join(each.spec.name for each in evicted)}."
+                return Outcome(
+                    setback=Setback(self._goal.name, reason, self._now + EVICTING_SECONDS, False), evicted=evicted
+                )
+        return None
+
+    def _swap_any(self, spec: DeploymentSpec, current: Sequence[Placement]) -> Outcome | None:
+        if self._outgoing and may_give_up(self._record):  # Nothing is stopped for an update that cannot be finished.
+            self._place(self._spec, self._vacated, current)
+        return next(filter(None, (self._swap(spec, current, outgoing) for outgoing in self._outgoing)), None)
 
     def _swap(self, spec: DeploymentSpec, current: Sequence[Placement], outgoing: Placement) -> Outcome | None:
         """Without spare memory, an old replica finishes its requests and gives its place to the new one."""
@@ -112,14 +173,21 @@ class Move:
         event = f"replica {outgoing.id} is swapped in place once its requests are done, since no memory is spare"
         return Outcome(Edit(record, event), prefetch=new.shards)
 
-    def _place(self, spec: DeploymentSpec, free: Sequence[Offer], current: Sequence[Placement]) -> list[Placement]:
-        """A deployment that has served as it is takes any number of stages, rather than none."""
-        try:
-            return place_replicas(self._profile, spec, self._together(free), current)[len(current) :]
-        except DoesNotFit:
-            if may_give_up(self._record) or not spec.stages:
-                raise
-            return self._place(spec.model_copy(update={"stages": None}), free, current)
+    def _place(
+        self, spec: DeploymentSpec, free: Sequence[Offer], current: Sequence[Placement], *, loosely: bool = True
+    ) -> list[Placement]:
+        """A deployment that has served as it is takes any cut, rather than none."""
+        loosely &= self._goal is not Goal.ADD or not may_give_up(self._record)
+        for each in loosened(spec) if loosely else [spec]:
+            try:
+                new = place_replicas(self._profile, each, self._together(free), current)[len(current) :]
+            except DoesNotFit as error:
+                lack = error
+                continue
+            for placement in new:
+                placement.mended = each is not spec
+            return new
+        raise lack
 
     def _repair(self) -> Outcome:
         reason = self._faults[0].reason if self._faults else "a worker is draining"
@@ -137,45 +205,57 @@ class Move:
 
         if not self._faults and (beside := repair(self._free).best()):
             return self._moved(beside, reason, gradually=True)
-        freed = self._freed[self._old.id]
+        one, freed = self._spec.model_copy(update={"replicas": 1}), self._freed[self._old.id]
         if (layout := repair(freed).best()) is None:
             if not stretch:
                 raise DoesNotFit("No standby worker has room for the lost layers.")
-            loose = self._spec.model_copy(update={"stages": None})
-            layout = reusing(plan(self._profile, loose, self._together(freed)), self._old)
-        size = repair(freed).download(layout)
+            layout = reusing(self._place(one, freed, [])[0], self._old)
+        size, hosts = repair(freed).download(layout), {shard.node for shard in layout.shards if shard not in self._kept}
+        rates = (
+            [path.bandwidth for path in each.paths.values() if path.host] for each in freed if each.node_id in hosts
+        )
+        seconds = size / min([DOWNLOAD_RATE, *(max(own) for own in rates if own)])
         absent = [fault.absent_since for fault in self._faults if fault.absent_since is not None]
         # Waiting for as long as the download would take costs at most twice what knowing the future would.
-        wait = min(size / DOWNLOAD_RATE, self._state.settings.host_wait)
-        if absent and not forced and size / DOWNLOAD_RATE > SHORT_SECONDS and self._now - min(absent) < wait:
+        wait = min(seconds, self._state.settings.host_wait)
+        if absent and not forced and seconds > SHORT_SECONDS and self._now - min(absent) < wait:
             waiting = f"It waits up to {wait:.0f} s for that host, rather than download {format_size(size)}."
             return self._setback(waiting, hopeless=False)
         return self._moved(layout, reason, gradually=False)
 
     def _improve(self) -> Outcome:
-        old, others = self._old, [each for each in self._record.replicas if each.id != self._old.id]
+        old, spec, freed = self._old, self._spec, self._freed[self._old.id]
+        others, kinds = [each for each in self._record.replicas if each.id != old.id], Kinds(self._profile, spec)
         shared = [(shard.node, shard.device) for each in others for shard in each.shards]
+        crowded = [_slowed(offer, 1 + shared.count(offer.place)) for offer in freed]
 
         def seconds(layout: Placement) -> float:
-            return sum(shard.seconds * (1 + shared.count((shard.node, shard.device))) for shard in layout.shards)
+            return predict(kinds, layout, crowded, goal_streams(spec)).token_seconds
 
-        restores = self._spec.stages not in (None, len(old.shards))
-        one = self._spec.model_copy(update={"replicas": len(others) + 1})
-        for free in (self._free, *[self._freed[old.id]] * restores):
+        restores = len(self._kept) < len(old.shards) or not is_as_asked(self._profile, spec, old, self._names)
+        if not restores and (spec.placement != "auto" or spec.cutter):
+            return Outcome()
+        one = spec.model_copy(update={"replicas": len(others) + 1})
+        for free in (self._free, *[freed] * restores):
             try:
-                layout = reusing(place_replicas(self._profile, one, self._together(free), others)[-1], old)
+                layout = reusing(self._place(one, free, others, loosely=False)[0], old)
             except DoesNotFit:
                 continue
-            if restores or seconds(layout) <= CLEAR_GAIN * seconds(old):
-                gain = f"a token will take {seconds(layout) / seconds(old):.0%} of the time"
-                why = f"there are hosts for its {self._spec.stages} stages again" if restores else gain
-                return self._moved(layout, why, gradually=free is self._free)
+            if restores:
+                return self._moved(
+                    layout, "there are hosts for the layout that was asked for", gradually=free is self._free
+                )
+            if seconds(layout) <= CLEAR_GAIN * seconds(old):
+                return self._moved(
+                    layout, f"a token will take {seconds(layout) / seconds(old):.0%} of the time", gradually=True
+                )
         return Outcome()
 
     def _moved(self, layout: Placement, reason: str, *, gradually: bool) -> Outcome:
         record, placement = edited(self._record, self._old.id)
+        layout = Placement(shards=layout.shards, kv_tokens=layout.kv_tokens, mended=self._goal is not Goal.IMPROVE)
         if gradually:
-            placement.successor.CopyFrom(Placement(shards=layout.shards, kv_tokens=layout.kv_tokens))
+            placement.successor.CopyFrom(layout)
         else:
             take_layout(placement, layout)
         verb = "starts to move" if gradually else "is placed again"
@@ -200,11 +280,5 @@ class Move:
         return Outcome(setback=setback, wants_worker=wants_worker)
 
 
-def _why_not(node: Node, spec: DeploymentSpec, shunned: Sequence[frozenset[str]]) -> str:
-    reasons = {
-        "not among its --node": bool(spec.nodes) and node.record.name not in spec.nodes,
-        "draining": node.is_leaving,
-        "avoided after a fault": frozenset([node.record.id]) in shunned,
-        "standby": node.heartbeat.standby,
-    }
-    return next((reason for reason, applies in reasons.items() if applies), "in use")
+def _slowed(offer: Offer, factor: int) -> Offer:
+    return replace(offer, bandwidth=offer.bandwidth / factor, flops=offer.flops / factor)

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorherd.coordinator.faults import faults, is_settled, lasting_faults, problem, shard_problem, shun
-from tensorherd.coordinator.state import ClusterState, Deployment, shards_of
+from tensorherd.coordinator.state import ClusterState, Deployment, shards_of, stages_of
 from tensorherd.states import NodeState
 from tensorherd.v1.model_pb2 import Error
 from tensorherd.v1.state_pb2 import DeploymentRecord, Placement
@@ -76,11 +76,12 @@ def may_give_up(record: DeploymentRecord) -> bool:
 
 
 def layout_text(state: ClusterState, placement: Placement) -> str:
-    return ", ".join(f"{s.first_layer}-{s.end_layer - 1} on {state.node_name(s.node)}" for s in placement.shards)
+    named = ((ranks[0], "+".join(state.node_name(each.node) for each in ranks)) for ranks in stages_of(placement))
+    return ", ".join(f"{first.first_layer}-{first.end_layer - 1} on {nodes}" for first, nodes in named)
 
 
 def _edits(state: ClusterState, deployment: Deployment, now: float) -> Iterator[Edit]:
-    record, wanted = deployment.record, deployment.spec.replicas
+    record, wanted = deployment.record, deployment.replicas_wanted
     for placement in record.replicas:
         yield from _replica_edits(state, deployment, placement, now)
     active = [each for each in record.replicas if not each.retiring]
@@ -91,7 +92,8 @@ def _edits(state: ClusterState, deployment: Deployment, now: float) -> Iterator[
         least = min(spare, key=lambda each: (each.proven, state.is_ready(each, now), state.route(each).under_way))
         changed, placement = edited(record, least.id)
         placement.retiring = True
-        yield Edit(changed, f"replica {least.id} is no longer needed, and finishes its requests")
+        why = "is idle, and is unloaded" if deployment.asleep else "is no longer needed, and finishes its requests"
+        yield Edit(changed, f"replica {least.id} {why}")
     if not record.served and proven >= wanted:
         changed = copy.copy(record)
         changed.served = True
@@ -138,7 +140,7 @@ def _replica_edits(state: ClusterState, deployment: Deployment, placement: Place
 
 def take_layout(placement: Placement, layout: Placement) -> None:
     shards = [copy.copy(shard) for shard in layout.shards]
-    placement.kv_tokens = layout.kv_tokens
+    placement.kv_tokens, placement.mended = layout.kv_tokens, layout.mended
     placement.ClearField("successor")
     del placement.shards[:]
     placement.shards.extend(shards)
@@ -170,7 +172,7 @@ def _plans(state: ClusterState, deployment: Deployment, now: float) -> Iterator[
     current = [each for each in record.replicas if deployment.is_current(each) and not each.retiring]
     # An update goes one replica at a time, and waits for the memory of one that is retiring.
     waits = record.HasField("previous") and any(each.retiring or not each.proven for each in record.replicas)
-    if len(current) < deployment.spec.replicas and not (waits and len(current) < len(record.replicas)):
+    if len(current) < deployment.replicas_wanted and not (waits and len(current) < len(record.replicas)):
         yield Plan(Goal.ADD)
     if len(calm) == len(record.replicas) and not record.HasField("previous") and deployment.spec.recovery != "manual":
         seen = roster(state, deployment, now) if calm else None
@@ -180,7 +182,7 @@ def _plans(state: ClusterState, deployment: Deployment, now: float) -> Iterator[
 def roster(state: ClusterState, deployment: Deployment, now: float) -> object:
     """Changes when a better layout may have become possible."""
     settled = [
-        key
+        (key, node.measurements)
         for key, node in state.nodes.items()
         if state.is_live(key, now) and not node.is_leaving and node.heartbeat.devices and is_settled(state, node, now)
     ]

@@ -21,6 +21,7 @@ from tensorherd.coordinator.views import condition
 from tensorherd.errors import InvalidRequest, NotFound, Overloaded, TensorherdError, Unavailable, look_up
 from tensorherd.retries import Budget, note_delivered
 from tensorherd.sampling import check_sampling
+from tensorherd.states import DeploymentState
 from tensorherd.tasks import wait_for_event
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
 from tensorherd.v1.state_pb2 import Placement
@@ -69,6 +70,10 @@ class Router:
         key = "" if sticky == "off" else request.session or address * (sticky == "address")
         call, first = _Call(deployment, request, key, time.monotonic()), True
         traffic.budget.earn(deployment.spec.retry_budget)
+        deployment.used_at = call.stalled_since
+        if deployment.asleep:
+            deployment.asleep = False
+            self._ledger.announce()
         while True:
             async with contextlib.AsyncExitStack() as probation:
                 with self._waiting(call):
@@ -185,8 +190,9 @@ class Router:
         weights, (shown, reason) = call.request.resume.weights, condition(self._state, deployment, now)
         if weights and weights not in map(deployment.resume_key, (record.wanted, record.previous)):
             raise Unavailable(f"{spec.name} no longer runs the weights and options that began this answer")
-        if record.HasField("previous") and not deployment.setbacks and not call.retries:
-            call.stalled_since = now  # Weights are being swapped, which takes as long as it takes.
+        waking = spec.loading == "lazy" and shown == DeploymentState.DEPLOYING
+        if (record.HasField("previous") or waking) and not deployment.setbacks and not call.retries:
+            call.stalled_since = now  # Weights are being loaded, which takes as long as it takes.
         fresh = not weights and not call.retries
         down = deployment.lack and all(self._is_down(deployment, each) for each in record.replicas)
         if record.HasField("failure") or (fresh and down) or now - call.stalled_since > spec.retry_deadline:

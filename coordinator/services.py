@@ -32,6 +32,7 @@ from tensorherd.v1.cluster_pb2 import (
     TokenList,
 )
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
+from tensorherd.v1.plan_pb2 import PlanReply, PlanRequest
 from tensorherd.weights.names import describe
 from tensorherd.wire.server import Call, Context
 
@@ -63,6 +64,9 @@ class ClusterService:
                 for each in status.deployments
             ]
         )
+
+    async def Plan(self, request: PlanRequest, _: Context) -> PlanReply:
+        return await self._deployments.plan(request)
 
     def Deploy(self, request: DeployRequest, _: Context) -> AsyncIterator[DeploymentStatus]:
         return self._deployments.deploy(DeploymentSpec.from_struct(request.spec))

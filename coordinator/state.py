@@ -1,6 +1,7 @@
 """What the coordinator knows: records, which are stored, and observations, which the workers supply again."""
 
 import hashlib
+import itertools
 import math
 from collections import Counter, deque
 from collections.abc import Iterator
@@ -15,7 +16,7 @@ from tensorherd.specs import DEFAULT_CONTEXT, DeploymentSpec, PublicationSpec
 from tensorherd.states import NodeState, ShardState
 from tensorherd.units import Address
 from tensorherd.v1.model_pb2 import Error, ModelProfile
-from tensorherd.v1.node_pb2 import Heartbeat, Peer, ShardReport
+from tensorherd.v1.node_pb2 import Heartbeat, Path, Peer, ShardReport
 from tensorherd.v1.state_pb2 import (
     ClusterRecord,
     DeploymentRecord,
@@ -44,6 +45,10 @@ class Node:
     live_since: float = math.inf
     returns: deque[float] = field(default_factory=lambda: deque(maxlen=6))
     """When it last came back."""
+    paths: dict[str, Path] = field(default_factory=dict)
+    """To other nodes, by their ids."""
+    measurements: int = 0
+    """Grows when its paths or its speeds have changed."""
 
     @property
     def is_leaving(self) -> bool:
@@ -83,7 +88,14 @@ class Deployment:
     considered: dict[str, object] = field(default_factory=dict)
     """For each replica, what the cluster was like when a better layout was last looked for."""
     awaited: Counter[bytes] = field(default_factory=Counter)
-    """Answers that have begun and wait for a replica, by their resume key."""
+    """Answers that have begun and wait for a replica, by their resume key. New ones are under b""."""
+    used_at: float = -math.inf
+    asleep: bool = False
+    """It is lazy, and has been idle."""
+
+    @property
+    def replicas_wanted(self) -> int:
+        return 0 if self.asleep else self.spec.replicas
 
     def revision(self, placement: Placement) -> Revision:
         return self.record.wanted if self.is_current(placement) else self.record.previous
@@ -95,7 +107,7 @@ class Deployment:
         """Equal for revisions that can go on with each other's answers."""
         spec = self.spec if revision.generation == self.record.wanted.generation else self.previous_spec or self.spec
         described = (list(revision.profile.model.manifest), spec.dtype, context_for(spec, revision.profile))
-        return hashlib.sha256(repr(described).encode()).digest()
+        return hashlib.sha256(f"{described}{spec.quantize or ''}".encode()).digest()
 
     def is_current(self, placement: Placement) -> bool:
         return placement.generation == self.record.wanted.generation
@@ -124,6 +136,10 @@ class Route:
 
 def context_for(spec: DeploymentSpec, profile: ModelProfile) -> int:
     return spec.max_context or min(DEFAULT_CONTEXT, profile.max_context, spec.kv_tokens or DEFAULT_CONTEXT)
+
+
+def stages_of(placement: Placement) -> list[list[PlacedShard]]:
+    return [list(ranks) for _, ranks in itertools.groupby(placement.shards, lambda shard: shard.first_layer)]
 
 
 def shards_of(placement: Placement) -> list[PlacedShard]:
@@ -183,7 +199,11 @@ class ClusterState:
         if not self.is_live(node_id, now):
             node.returns.extend([now] * (node.live_since < now))
             node.live_since = now
+        shares = ([device.share for device in each.devices] for each in (heartbeat, node.heartbeat))
+        node.measurements += heartbeat.HasField("paths") or next(shares) != next(shares)
         node.heartbeat, node.heard_at, node.connected, node.left_at = heartbeat, now, True, math.inf
+        if heartbeat.HasField("paths"):
+            node.paths = dict(heartbeat.paths.to)
         if heartbeat.HasField("holdings"):
             node.holdings = heartbeat.holdings
 
@@ -233,10 +253,17 @@ class ClusterState:
         node = self.nodes.get(shard.node)
         return node.heartbeat.shards.get(shard.id, _PENDING) if node else _PENDING
 
-    def peer(self, shard: PlacedShard) -> Peer:
-        port = self.report(shard).port
-        address = str(Address(self.nodes[shard.node].heartbeat.host, port)) if port else ""
+    def peer(self, shard: PlacedShard, caller: str = "") -> Peer:
+        """At the address that the node `caller` has found fastest."""
+        address = ""
+        if port := self.report(shard).port:
+            beat = self.nodes[shard.node].heartbeat
+            fastest = self.nodes[caller].paths.get(shard.node) if caller in self.nodes else None
+            address = str(Address(fastest.host if fastest and fastest.host in beat.other_hosts else beat.host, port))
         return Peer(id=shard.node, name=self.node_name(shard.node), address=address, shard=shard.id)
+
+    def is_in_use(self, deployment: Deployment) -> bool:
+        return deployment.awaited.total() > 0 or any(self.route(each).under_way for each in deployment.record.replicas)
 
     def is_ready(self, placement: Placement, now: float) -> bool:
         return self.route(placement).connected and all(
@@ -249,6 +276,7 @@ class ClusterState:
             old = self.deployments[name] = Deployment(
                 DeploymentRecord(), DeploymentSpec.from_struct(record.wanted.spec)
             )
+            old.used_at = now if record.replicas else -math.inf
         if (old.record.wanted.spec, old.record.previous.spec) != (record.wanted.spec, record.previous.spec):
             old.spec, old.setbacks = DeploymentSpec.from_struct(record.wanted.spec), {}
             old.previous_spec = DeploymentSpec.from_struct(record.previous.spec) if record.previous.spec else None

@@ -7,14 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Protocol
 
-from tensorherd.errors import ConfigError, Unavailable
+from tensorherd.errors import ConfigError, HangingUp, Unavailable
 from tensorherd.units import Address
 
 MOST_CHANGES = 120
 """In one write. etcd takes 128 operations in a transaction."""
 
 
-class Deposed(Unavailable):
+class Deposed(HangingUp):
     """Another coordinator may lead now."""
 
 

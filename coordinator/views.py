@@ -1,7 +1,7 @@
 """The cluster's state as `status` shows it."""
 
 from tensorherd.coordinator.faults import problem
-from tensorherd.coordinator.placement import planned_bytes
+from tensorherd.coordinator.planning.offers import planned_bytes
 from tensorherd.coordinator.state import ClusterState, Deployment, context_for
 from tensorherd.states import DeploymentState, NodeState, ShardState
 from tensorherd.units import Address
@@ -9,9 +9,12 @@ from tensorherd.v1.cluster_pb2 import ClusterStatus, DeploymentStatus, NodeStatu
 from tensorherd.v1.state_pb2 import PlacedShard, Placement
 from tensorherd.weights.names import version_name
 
+MOST_WITH_PATHS = 128
+
 
 def cluster_status(state: ClusterState, now: float) -> ClusterStatus:
     status, planned = ClusterStatus(collection_held=state.cluster.hold), planned_bytes(state.placed_shards())
+    few = len(state.nodes) <= MOST_WITH_PATHS
     for key, node in sorted(state.nodes.items(), key=lambda item: item[1].record.name):
         heartbeat = node.heartbeat
         status.nodes.append(
@@ -26,6 +29,7 @@ def cluster_status(state: ClusterState, now: float) -> ClusterStatus:
                 devices=heartbeat.devices,
                 load=heartbeat.load,
                 planned_bytes={device.name: planned[key, device.name] for device in heartbeat.devices},
+                paths={state.node_name(to): path for to, path in node.paths.items() if few and to in state.nodes},
             )
         )
     status.deployments.extend(deployment_status(state, each, now) for _, each in sorted(state.deployments.items()))
@@ -40,6 +44,7 @@ def deployment_status(state: ClusterState, deployment: Deployment, now: float) -
         state=shown,
         reason=reason,
         model=deployment.spec.model,
+        spec=record.wanted.spec,
         revision=record.wanted.profile.model.revision,
         max_context=context_for(deployment.spec, record.wanted.profile),
         replicas=[_replica_status(state, deployment, placement, now) for placement in record.replicas],
@@ -60,9 +65,13 @@ def condition(state: ClusterState, deployment: Deployment, now: float) -> tuple[
     unready = [each for each in active if not (each.proven and state.is_ready(each, now))]
     unwell = [each for each in active if not state.route(each).health.healthy]
     setbacks = [each.reason for each in deployment.setbacks.values()]
+    if deployment.asleep:
+        return DeploymentState.READY, "it is not loaded until a request comes"
     if not unready and not unwell and len(active) >= deployment.spec.replicas:
         return DeploymentState.READY, " ".join(setbacks[:1])
     found = next(filter(None, (problem(state, placement, now) for placement in (*unready, *unwell))), None)
+    if deployment.spec.loading == "lazy" and not (found or deployment.lack or any(each.proven for each in active)):
+        return DeploymentState.DEPLOYING, " ".join(setbacks[:1])
     plain = (
         "its shards are not all ready" if unready else "it fails its health checks" if unwell else "it lacks a replica"
     )
@@ -100,4 +109,6 @@ def _shard_status(state: ClusterState, shard: PlacedShard, now: float) -> ShardS
         memory_bytes=shard.memory_bytes,
         progress=report.progress,
         traffic=report.traffic,
+        rank=shard.share.rank,
+        ranks=shard.share.ranks or 1,
     )

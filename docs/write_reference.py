@@ -18,7 +18,11 @@ SECTIONS = [
     ("Coordinator", CoordinatorSettings, "`tensorherd coordinator`"),
     ("Worker", WorkerSettings, "`tensorherd worker`"),
     ("Both daemons", DaemonSettings, ""),
-    ("Deployment", DeploymentSpec, "The flags of `tensorherd deploy` and `update`, and the keywords of their methods."),
+    (
+        "Deployment",
+        DeploymentSpec,
+        "The flags of `deploy`, `update` and `plan`, their methods' keywords, and the keys for `apply`.",
+    ),
 ]
 
 

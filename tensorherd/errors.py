@@ -99,6 +99,10 @@ class Disconnected(Unavailable):
     """The connection itself failed, so no daemon has refused anything. Passed on, it is a plain `Unavailable`."""
 
 
+class HangingUp(Unavailable):
+    """The daemon is closing its port. Its caller sees a connection that failed, and tries whoever listens next."""
+
+
 def named(kind: str, message: str) -> TensorherdError:
     """Rebuild an error that crossed the wire as the name of its class."""
     kinds: dict[str, type[TensorherdError]] = {

@@ -1,8 +1,8 @@
 """The field types of specs and settings, and how their mistakes are reported."""
 
 import re
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Annotated, Any, Self, cast, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
@@ -19,6 +19,12 @@ def check_name(name: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9._-]{0,62}", name):
         raise ValueError(f"{name[:80]!r} is not a name: use a letter or digit, then up to 62 of those or of . _ -")
     return name
+
+
+def check_device(name: str) -> str:
+    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
+        raise ValueError(f"{name[:80]!r} is not cpu, cuda:N or mps")
+    return "cuda:0" if name == "cuda" else name
 
 
 def pairs(value: Any) -> Any:
@@ -38,6 +44,8 @@ Duration = Annotated[float, from_text(parse_duration), Field(gt=0, le=100 * 365 
 Endpoint = Annotated[Address, from_text(Address.parse)]
 Lowercase = from_text(lambda text: text.strip().lower())
 CommaSeparated = from_text(lambda text: [part.strip() for part in text.split(",") if part.strip()])
+DeviceName = Annotated[str, Lowercase, AfterValidator(check_device)]
+Text = Annotated[str, Field(max_length=253, pattern=r"^[^\x00-\x1f\x7f]*$")]
 
 
 class Declared(BaseModel):
@@ -57,14 +65,32 @@ class Declared(BaseModel):
         origins: Mapping[str, str] | None = None,
         error: type[TensorherdError] = InvalidRequest,
     ) -> Self:
-        """Validate `values`. `origins` says where the user wrote each key."""
+        """Validate `values`. `origins` says where the user wrote each key, by a path such as `hosts.0.name`."""
         try:
             return cls.model_validate(values)
         except ValidationError as invalid:
             problem = min(invalid.errors(), key=lambda each: each["type"] != "extra_forbidden")
-            key = str(problem["loc"][0]) if problem["loc"] else ""
+            declared, keys = cls._follow(problem["loc"])
             if problem["type"] == "extra_forbidden":
-                cause = f"unknown key {key[:100]!r}; {suggest(key, list(cls.model_fields))}"
+                key = str(problem["loc"][-1])
+                cause = f"unknown key {key[:100]!r}; {suggest(key, list(declared.model_fields))}"
             else:
-                cause = ": ".join(filter(None, (key, problem["msg"].removeprefix("Value error, "))))
-            raise error(": ".join(filter(None, ((origins or {}).get(key), cause)))) from None
+                cause = ": ".join(filter(None, (".".join(keys), problem["msg"].removeprefix("Value error, "))))
+            paths = (".".join(map(str, problem["loc"][:length])) for length in range(len(problem["loc"]), -1, -1))
+            where = next(filter(None, map((origins or {}).get, paths)), None)
+            raise error(": ".join(filter(None, (where, cause)))) from None
+
+    @classmethod
+    def _follow(cls, path: Sequence[int | str]) -> tuple[type["Declared"], list[str]]:
+        """The innermost declaration on a path, and the keys that lead along it."""
+        declared, keys = cls, []
+        for key in path:
+            if isinstance(key, str):
+                if key not in declared.model_fields:
+                    break
+                keys.append(key)
+                kinds = (kind := declared.model_fields[key].annotation, *get_args(kind))
+                if not (inner := [each for each in kinds if isinstance(each, type(Declared))]):
+                    break
+                declared = cast(type[Self], inner[0])
+        return declared, keys

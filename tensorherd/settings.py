@@ -1,7 +1,6 @@
 """The daemons' settings: flags over variables over a YAML file over defaults."""
 
 import os
-import re
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,12 +12,14 @@ from tensorherd.errors import ConfigError
 from tensorherd.fields import (
     CommaSeparated,
     Declared,
+    DeviceName,
     Duration,
     Endpoint,
     Lowercase,
     Name,
     Pairs,
     Size,
+    Text,
     from_text,
     pairs,
 )
@@ -39,16 +40,8 @@ def _by_device(value: Any) -> Any:
     return pairs(value) if isinstance(value, dict | list) or "=" in str(value) else {EVERY_DEVICE: value}
 
 
-def _check_device(name: str) -> str:
-    if not re.fullmatch(r"cpu|mps|cuda(:\d+)?", name):
-        raise ValueError(f"{name!r} is not cpu, cuda:N or mps")
-    return "cuda:0" if name == "cuda" else name
-
-
 Role = Literal["serve", "store"]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
-DeviceName = Annotated[str, Lowercase, AfterValidator(_check_device)]
-Text = Annotated[str, Field(max_length=253, pattern=r"^[^\x00-\x1f\x7f]*$")]
 
 
 class DaemonSettings(Declared):
@@ -69,10 +62,11 @@ class DaemonSettings(Declared):
     def load(cls, flags: Mapping[str, Any], config: Path | None, environment: Mapping[str, str]) -> Self:
         config = config or (Path(name) if (name := environment.get("TENSORHERD_CONFIG")) else None)
         values, origins = read_mapping(config) if config else ({}, {})
-        for key, value in cls.variables(environment).items():
-            values[key], origins[key] = value, f"TENSORHERD_{key.upper()}"
-        for key, value in flags.items():
-            values[key], origins[key] = value, "--" + key.replace("_", "-")
+        origins.pop("", None)  # A clash between two settings need not come from the file.
+        given = [(key, value, f"TENSORHERD_{key.upper()}") for key, value in cls.variables(environment).items()]
+        for key, value, origin in given + [(key, value, "--" + key.replace("_", "-")) for key, value in flags.items()]:
+            values[key] = value
+            origins = {path: where for path, where in origins.items() if not path.startswith(f"{key}.")} | {key: origin}
         return cls.parse(values, origins, ConfigError)
 
 
@@ -145,8 +139,10 @@ class WorkerSettings(DaemonSettings):
         Address("0.0.0.0"), description="Without a port, the first free one from 7451. Port 0 picks any free ones."
     )
     ports: int = Field(24, ge=2, le=1000, description="The length of the port range: one for the agent and each shard.")
-    advertise: Endpoint | None = Field(
-        None, description="The host that peers dial. By default, the address by which it reaches the coordinator."
+    advertise: Annotated[list[Endpoint], CommaSeparated] = Field(
+        default_factory=list,
+        max_length=8,
+        description="Hosts that peers dial; the coordinator dials the first. By default, this host's addresses.",
     )
     device: Annotated[list[DeviceName], CommaSeparated] = Field(
         default_factory=list, description="cpu, cuda:N or mps. By default, every GPU, or the CPU if there is none."
@@ -158,7 +154,7 @@ class WorkerSettings(DaemonSettings):
     threads: int | None = Field(None, ge=1, le=1024, description="For CPU arithmetic. By default, one for each core.")
     zone: Text = Field("", description="Where the host stands, such as a rack or a room.")
     label: Annotated[dict[Name, Text], Pairs] = Field(
-        default_factory=dict, max_length=64, description="KEY=VALUE, shown in `status`."
+        default_factory=dict, max_length=64, description="KEY=VALUE, which a deployment can ask for."
     )
     share: Folder | None = Field(None, description="A directory whose folders can be deployed as `share:NAME`.")
     role: Annotated[list[Annotated[Role, Lowercase]], CommaSeparated] = Field(
@@ -183,6 +179,9 @@ class WorkerSettings(DaemonSettings):
     collect_delay: Duration = Field(20, description="How long the chunks of a dropped version stay.")
     resume_window: Duration = Field(600, description="How long the chunks of an interrupted write stay.")
     audit_interval: Duration = Field(60, description="How often the copies are counted, and 64 of them verified.")
+    probe_interval: Duration = Field(
+        120, description="How often each link, and the share of the CPU, is measured again."
+    )
     hub_timeout: Duration = Field(30, description="How long the Hub may stay silent.")
     standby: bool = Field(False, description="Run shards only for `scale-out` deployments that have lost a host.")
     coordinator_timeout: Duration = Field(5, description="How long the coordinator may leave a ping unanswered.")
@@ -202,8 +201,8 @@ class WorkerSettings(DaemonSettings):
 
     @model_validator(mode="after")
     def _advertises_a_host(self) -> Self:
-        if self.advertise and (self.advertise.port is not None or self.advertise.is_wildcard):
-            raise ValueError("advertise takes one host and no port, since each shard has a port of its own")
+        if any(each.port is not None or each.is_wildcard for each in self.advertise):
+            raise ValueError("advertise takes hosts and no port, since each shard has a port of its own")
         return self
 
     @model_validator(mode="after")

@@ -5,21 +5,36 @@ from typing import Annotated, Any, Literal, Self
 
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.struct_pb2 import Struct
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Pairs, Size
+from tensorherd.cuts import Cut, check_cuts
+from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Pairs, Size, Text
 from tensorherd.retries import Backoff, Growth
 
 PAGE_TOKENS = 16
 DEFAULT_CONTEXT = 8192
 GATHERED_TOKENS = 2**14
 """The most cached tokens that attention through torch copies out of their pages at once, but for one long sequence."""
+WIDENED_VALUES = 2**21
+"""The most quantised weights that a product through torch widens at once."""
+QUANTISED_GROUP = 32
+"""Neighbouring weights that share a scale."""
 
 _LOADING_KEYS = (
     *("stages", "dtype", "nodes", "max_context", "kv_tokens", "max_batch", "max_queue", "step_tokens"),
-    *("compression", "compression_level", "compression_min_size"),
+    *("compression", "compression_level", "compression_min_size", "quantize", "transport", "goal", "placement"),
+    *("tensor_parallel", "layers_per_shard", "shards", "cutter", "require_device", "prefer_device", "labels", "zones"),
+    *("min_memory", "max_devices", "max_hosts", "colocate", "apart"),
 )
+IDLE_SECONDS = 300
 
+DeviceKind = Annotated[Literal["cpu", "cuda", "mps"], Lowercase]
+Names = Annotated[list[Name], CommaSeparated]
+Shards = Annotated[
+    list[Annotated[str, BeforeValidator(lambda given: str(Cut.parse(given)))]],
+    CommaSeparated,
+    AfterValidator(lambda shards: list(map(str, check_cuts(list(map(Cut.parse, shards)))))),
+]
 Scope = Literal["infer", "operator", "admin", "join"]
 
 
@@ -43,17 +58,60 @@ class DeploymentSpec(Spec):
         description="`org/name[@revision]` on the Hub, a path, `share:NAME` or `herd:NAME[@version]`.",
     )
     name: Name = Field(description="What callers ask for. By default, the last part of the model's name.")
+    goal: Annotated[Literal["latency", "throughput"], Lowercase] = Field(
+        "latency", description="What the planner makes fastest: `latency` for one stream, `throughput` for `max_batch`."
+    )
     stages: int | None = Field(
-        None, ge=1, le=1024, description="Devices to cut the layers over. By default, the fastest number that fits."
+        None, ge=1, le=1024, description="Runs of layers, each on its own devices. By default, the best number."
+    )
+    tensor_parallel: int | None = Field(
+        None,
+        ge=1,
+        le=256,
+        description="Devices for each stage, up to the KV heads. By default, the best number; 1 with a given cut.",
+    )
+    layers_per_shard: int | None = Field(None, ge=1, le=10**6, description="Cut after every so many layers.")
+    shards: Shards = Field(
+        default_factory=list, max_length=1024, description="The whole cut: `0-9`, `10-19@b/cuda:0`, `20-29@c+d`."
+    )
+    cutter: Name | None = Field(None, description="A plug-in that makes the cut.")
+    transport: Annotated[Literal["auto", "link", "gloo", "nccl"], Lowercase] = Field(
+        "auto",
+        description="Between tensor ranks: link, or unencrypted gloo or nccl. `auto` is nccl among one host's GPUs.",
     )
     replicas: int = Field(1, ge=1, le=256, description="Copies of the model that share the requests.")
     dtype: Annotated[Literal["auto", "float32", "bfloat16", "float16"], Lowercase] = Field(
         "auto",
         description="The precision of the arithmetic. `auto` is float32 on a CPU, and the checkpoint's on a GPU.",
     )
-    nodes: Annotated[list[Name], CommaSeparated] = Field(
-        default_factory=list, max_length=1024, description="Use only these workers."
+    quantize: Annotated[Literal["int8", "int4"], Lowercase] | None = Field(
+        None, description="Round the weights to int8 or int4. By default, nothing is rounded."
     )
+    loading: Annotated[Literal["eager", "lazy", "streaming"], Lowercase] = Field(
+        "eager", description="`eager`; `lazy`, on a request; or `streaming`, which pages what does not fit from disk."
+    )
+    idle_timeout: Duration | None = Field(
+        None, description="A lazy deployment is unloaded after this long without a request. By default, 5 minutes."
+    )
+    placement: Annotated[str, Lowercase] = Field(
+        "auto", description="Chooses the devices: auto, round-robin, memory, compute, load, locality, or a plug-in."
+    )
+    nodes: Names = Field(default_factory=list, max_length=1024, description="Use only these workers.")
+    zones: Annotated[list[Text], CommaSeparated] = Field(
+        default_factory=list, max_length=1024, description="Use only workers in these zones."
+    )
+    labels: Annotated[dict[Name, Text], Pairs] = Field(
+        default_factory=dict, max_length=64, description="KEY=VALUE. Use only workers with all of these."
+    )
+    require_device: Annotated[list[DeviceKind], CommaSeparated] = Field(
+        default_factory=list, max_length=3, description="Use only these kinds of device: cpu, cuda or mps."
+    )
+    prefer_device: DeviceKind | None = Field(None, description="Use only this kind of device, if that fits.")
+    min_memory: Size | None = Field(None, description="Use only devices with at least this budget.")
+    max_devices: int | None = Field(None, ge=1, le=10**6, description="The most devices for one replica.")
+    max_hosts: int | None = Field(None, ge=1, le=10**6, description="The most workers for one replica.")
+    colocate: Names = Field(default_factory=list, max_length=64, description="Use only workers of these deployments.")
+    apart: Names = Field(default_factory=list, max_length=64, description="Share no worker with these deployments.")
     max_context: int | None = Field(
         None,
         ge=2,
@@ -115,9 +173,42 @@ class DeploymentSpec(Spec):
     def backoff(self) -> Backoff:
         return Backoff(self.retry_backoff, self.retry_delay, self.retry_max_delay, self.retry_jitter)
 
+    @property
+    def cuts(self) -> list[Cut]:
+        return list(map(Cut.parse, self.shards))
+
+    @property
+    def named_nodes(self) -> set[str]:
+        return {*self.nodes, *self.node_weights, *(node for cut in self.cuts for node in cut.nodes)}
+
     def loads_like(self, other: "DeploymentSpec") -> bool:
         """Whether shards that were loaded for one serve for the other."""
-        return all(getattr(self, key) == getattr(other, key) for key in _LOADING_KEYS)
+        paged_alike = (self.loading == "streaming") == (other.loading == "streaming")
+        return paged_alike and all(getattr(self, key) == getattr(other, key) for key in _LOADING_KEYS)
+
+    @model_validator(mode="after")
+    def _cut_is_one(self) -> Self:
+        if (given := [key for key in ("stages", "layers_per_shard", "shards", "cutter") if getattr(self, key)])[1:]:
+            raise ValueError(f"{given[0]} and {given[1]} each make the cut; give one of them")
+        for cut in self.cuts:
+            if self.tensor_parallel and len(cut.places) not in (0, self.tensor_parallel):
+                raise ValueError(f"the shard {cut} must name a device for each of {self.tensor_parallel} tensor ranks")
+        split = (self.tensor_parallel or 1) > 1 or self.cutter or any(cut.places[1:] for cut in self.cuts)
+        if self.transport in ("gloo", "nccl") and not split:
+            raise ValueError(f"transport: {self.transport} is between tensor ranks, and needs tensor_parallel")
+        return self
+
+    @model_validator(mode="after")
+    def _options_agree(self) -> Self:
+        if self.idle_timeout and self.loading != "lazy":
+            raise ValueError("idle_timeout needs loading: lazy")
+        if self.prefer_device and self.prefer_device not in (self.require_device or [self.prefer_device]):
+            raise ValueError(f"prefer_device is {self.prefer_device}, which require_device rules out")
+        if both := {*self.colocate} & {*self.apart}:
+            raise ValueError(f"{min(both)} is under both colocate and apart")
+        if self.name in (*self.colocate, *self.apart):
+            raise ValueError("colocate and apart name other deployments; replicas avoid each other by themselves")
+        return self
 
     @model_validator(mode="after")
     def _weights_are_used(self) -> Self:
@@ -137,6 +228,19 @@ class DeploymentSpec(Spec):
     def _cache_holds_a_context(self) -> Self:
         if self.kv_tokens and self.max_context and self.kv_tokens < self.max_context:
             raise ValueError(f"kv_tokens ({self.kv_tokens}) must be at least max_context ({self.max_context})")
+        return self
+
+
+class Declaration(Declared):
+    """The file that `apply` takes."""
+
+    deployments: list[DeploymentSpec] = Field(min_length=1, max_length=256)
+
+    @model_validator(mode="after")
+    def _names_differ(self) -> Self:
+        names = [spec.name for spec in self.deployments]
+        if twice := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two deployments are named {twice}")
         return self
 
 

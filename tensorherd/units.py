@@ -39,6 +39,27 @@ def parse_duration(text: str) -> float:
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
+def parse_rate(text: str) -> float:
+    """Bytes a second. Bits are written as `Mbit/s`, `Mbps` or `Mb/s`."""
+    if match := re.fullmatch(_NUMBER + r"([kKmMgGtT]?)(?:[bB]its?(?:/s)?|bps|b/s)", text.strip()):
+        return float(match[1]) * int(1000 ** _POWERS[match[2].lower()]) / 8
+    try:
+        return parse_size(text.strip().lower().removesuffix("/s"))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a rate such as 1 Gbit/s or 20 GB/s") from None
+
+
+def parse_flops(text: str) -> float:
+    if match := re.fullmatch(_NUMBER + r"(e\+?\d{1,2})?([kmgt]?) ?(?:flops?(?:/s)?)?", text.strip().lower()):
+        return float(match[1] + (match[2] or "")) * int(1000 ** _POWERS[match[3]])
+    raise ValueError(f"{text!r} is not a speed such as 90 GFLOP/s or 35 TFLOPS")
+
+
+def format_rate(bytes_a_second: float) -> str:
+    megabits = bytes_a_second * 8 / 1e6
+    return f"{megabits / 1000:.1f} Gbit/s" if megabits >= 1000 else f"{megabits:.{int(megabits < 10)}f} Mbit/s"
+
+
 def format_size(size: float) -> str:
     for unit, scale in (("TiB", 2**40), ("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10)):
         if size >= scale:

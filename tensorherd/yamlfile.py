@@ -5,37 +5,36 @@ from typing import Any
 
 import yaml
 
-from tensorherd.errors import ConfigError
+from tensorherd.errors import ConfigError, TensorherdError
 
 MAX_BYTES = 2**18
 MAX_DEPTH = 16
+_KEYED_BY_USERS = ("label", "labels", "node_weights")
 
 
-def read_mapping(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+def read_mapping(path: Path, kind: type[TensorherdError] = ConfigError) -> tuple[dict[str, Any], dict[str, str]]:
     """Return the file's keys in snake case with their values, and where each key stands. Empty values are left out."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise ConfigError(f"{path} is larger than {MAX_BYTES // 1024} KiB")
+            raise kind(f"{path} is larger than {MAX_BYTES // 1024} KiB")
         _check_shape(data)
         root = yaml.compose(data, yaml.SafeLoader)
         if root is None or _is_null(root):
             return {}, {}
         if not isinstance(root, yaml.MappingNode):
             raise _problem("expected lines of the form `key: value`", root.start_mark)
-        for key, _ in root.value:
-            if isinstance(key.value, str):
-                key.value = key.value.lower().replace("-", "_")
-        return _plain(root), {key.value: f"{path}, line {key.start_mark.line + 1}" for key, _ in root.value}
+        origins = {"": str(path)}
+        return _plain(root, "", str(path), origins), origins
     except OSError as error:
-        raise ConfigError(f"cannot read {path}: {error.strerror}") from None
+        raise kind(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         # The library's own message quotes the line, which may hold a token.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise ConfigError(f"{path}, line {line}: {error.problem}") from None
+        raise kind(f"{path}, line {line}: {error.problem}") from None
     except yaml.reader.ReaderError as error:
-        raise ConfigError(f"{path} is not UTF-8 or UTF-16 text: {error.reason} at byte {error.position}") from None
+        raise kind(f"{path} is not UTF-8 or UTF-16 text: {error.reason} at byte {error.position}") from None
 
 
 def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
@@ -56,16 +55,22 @@ def _is_null(node: yaml.Node) -> bool:
     return node.tag == "tag:yaml.org,2002:null"
 
 
-def _plain(node: yaml.Node) -> Any:
+def _plain(node: yaml.Node, path: str, file: str, origins: dict[str, str]) -> Any:
+    """`path` is the keys and indexes that lead to `node`, each with a dot after it."""
+
+    def inner(key: object, start: yaml.Node, value: yaml.Node) -> Any:
+        origins[f"{path}{key}"] = f"{file}, line {start.start_mark.line + 1}"
+        return _plain(value, f"{path}{key}.", file, origins)
+
     if isinstance(node, yaml.ScalarNode):
         return node.value
     if isinstance(node, yaml.SequenceNode):
-        return [_plain(item) for item in node.value]
-    seen = set()
-    for key, _ in node.value:
+        return [inner(at, item, item) for at, item in enumerate(node.value)]
+    found, verbatim = {}, path[:-1].rpartition(".")[2] in _KEYED_BY_USERS
+    for key, value in node.value:
         if not isinstance(key, yaml.ScalarNode):
             raise _problem("a key must be plain text", key.start_mark)
-        if key.value in seen:
-            raise _problem(f"the key {key.value!r} appears twice", key.start_mark)
-        seen.add(key.value)
-    return {key.value: _plain(value) for key, value in node.value if not _is_null(value)}
+        if (name := key.value if verbatim else key.value.lower().replace("-", "_")) in found:
+            raise _problem(f"the key {name!r} appears twice", key.start_mark)
+        found[name] = None if _is_null(value) else inner(name, key, value)
+    return {name: value for name, value in found.items() if value is not None}

@@ -15,10 +15,6 @@ settings.register_profile("quick", deadline=None, derandomize=True, max_examples
 settings.load_profile("quick")
 
 
-def pytest_addoption(parser):
-    parser.addoption("--every-stage", action="store_true", help="strike each stage with each fault, not just one")
-
-
 def pytest_runtest_setup(item):
     if item.get_closest_marker("namespaces") and not namespaces_work():
         pytest.skip("needs root, iproute2 and nftables")

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import runpy
 import signal
 import subprocess
@@ -79,3 +80,12 @@ def test_a_coordinator_logs_its_user_in_and_keeps_the_join_token_out_of_a_log(tm
 def test_the_reference_is_up_to_date():
     docs = Path(__file__).parent.parent / "docs"
     assert runpy.run_path(docs / "write_reference.py")["page"]() == (docs / "reference.md").read_text()
+
+
+def test_a_described_cluster_is_planned_for_with_no_coordinator(tmp_path):
+    home, described = {"XDG_CONFIG_HOME": str(tmp_path)}, Path(__file__).parent.parent / "examples/cluster.yaml"
+    shown = succeeds("plan", SMOL, "--cluster", described, "--goal", "throughput", env=home)
+    assert re.search(r"3 stages.*mini-2 +cpu.*cabin +cpu +its link to \S+ at 40.0 ms and 20 Mbit/s", shown, re.DOTALL)
+    (tmp_path / "c.yaml").write_text(described.read_text().replace("20 GB/s", "fast"))
+    error = fails("plan", SMOL, "--cluster", tmp_path / "c.yaml", env=home)
+    assert "c.yaml, line 10: hosts.devices.bandwidth: 'fast' is not a rate" in error

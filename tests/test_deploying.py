@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import subprocess
 
 import pytest
 
@@ -20,6 +21,7 @@ from tensorherd import (
 from tests.support.hub import Hub
 from tests.support.models import greedy, random_prompts, tiny_model
 from tests.support.network import Network
+from tests.support.processes import shard_processes
 from tests.support.waiting import shards, wait_for
 
 
@@ -100,3 +102,32 @@ def test_a_model_runs_across_namespaces_and_a_closed_pair_is_named(share, monkey
             # On a link this slow, `auto` compresses.
             wait_for(lambda: 0 < (traffic := shards(model)[0].traffic).wire_bytes < 0.9 * traffic.raw_bytes)
             assert not any(hub.token in daemon.log.read_text() for daemon in cluster.workers.values())
+
+
+@pytest.mark.namespaces
+def test_a_pair_uses_its_fastest_addresses_and_the_others_when_those_fail(share):
+    with Network(2) as slow, Network(0, block=19) as fast:
+        for host in (1, 2):
+            slow.attach(host, fast)
+            slow.shape(host, 20)
+        workers = [{"name": name, "launcher": slow.launcher(host)} for host, name in ((1, "b"), (2, "c"))]
+        options = {"coordinator": {"listen": f"{slow.address(0)}:0"}, "connect_timeout": 2, "keepalive": 1}
+        with (
+            LocalCluster(workers, listen="0.0.0.0", share=share, **options) as cluster,
+            Client(cluster.token) as client,
+        ):
+
+            def path():
+                return client.status().nodes[0].paths["c"]
+
+            wait_for(lambda: path().host == fast.address(2))
+            model, prompt = client.deploy("share:llama", stages=2), random_prompts([20])[0]
+            [process] = shard_processes(cluster.workers["b"])
+            sockets = subprocess.check_output([*slow.launcher(1), "ss", "-tnp"], text=True).splitlines()
+            assert any(f"pid={process.pid}," in line and f"{fast.address(2)}]:7452" in line for line in sockets)
+            subprocess.run([*slow.launcher(2), "ip", "link", "set", "eth1", "down"], check=True)
+            assert (
+                model.generate(prompt, max_tokens=8, ignore_eos=True).token_ids == greedy(share / "llama", prompt, 8)[0]
+            )
+            assert (path().host, path().bandwidth * 8) == (slow.address(2), pytest.approx(20e6, rel=0.3))
+            assert len(shards(model)) == 2

@@ -12,7 +12,9 @@ from tensorherd.weights.checkpoint import Checkpoint, Layout
 from tensorherd.weights.folder import Folder
 from tensorherd.worker.engine import backend_cpu
 from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.metadata import read_config
+from tensorherd.worker.engine.paging import Pager
 from tensorherd.worker.engine.profile import profile
 from tensorherd.worker.engine.stage import Stage, choose_backend
 from tests.support.models import TINY, VOCABULARY, random_prompts, reference_model, tiny_model
@@ -27,9 +29,9 @@ def profiled(folder):
 def assert_matches_transformers(folder, device="cpu", dtype="float32", tolerance=1e-4):
     source, [tokens] = Checkpoint(Layout(Folder(folder, "m"))), random_prompts([50])
     backend, limits = choose_backend(device, dtype), Limits(32, 2, 64, 64)
-    stages = [Stage(read_config(source), source, layers, backend, limits) for layers in (range(1), range(1, 4))]
+    stages = [Stage(read_config(source), layers, backend, limits) for layers in (range(1), range(1, 4))]
     for stage in stages:
-        stage.load()
+        stage.load(source)
         stage.warm_up(stage.step_sizes[0])
     expected = reference_model(folder)(torch.tensor([tokens])).logits[0].detach()
     for start, end in ((0, 21), (21, 48), (48, 49), (49, 50)):
@@ -42,7 +44,8 @@ def assert_matches_transformers(folder, device="cpu", dtype="float32", tolerance
 
 @pytest.mark.parametrize("kind", TINY)
 def test_a_cut_model_matches_transformers_on_recorded_steps(share, kind):
-    assert len(profiled(share / kind).layers) == 4
+    described = profiled(share / kind)
+    assert (len(described.layers), described.splitting.heads) == (4, 2)
     assert all(stage.is_recorded for stage in assert_matches_transformers(share / kind))
 
 
@@ -129,3 +132,28 @@ def test_a_checkpoint_that_does_not_match_its_config_is_refused(share, tmp_path,
     save_file(tensors | ({} if replacement is None else {name: replacement}), file)
     with pytest.raises(BadData, match=message):
         profiled(file.parent)
+
+
+class Conversions(dict):
+    put = dict.__setitem__
+
+
+class Counting:
+    def __init__(self, source):
+        self._source, self.tensors, self.bytes = source, source.tensors, 0
+
+    def read(self, tensor, start, stop):
+        self.bytes += stop - start
+        return self._source.read(tensor, start, stop)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)])
+def test_converted_weights_are_not_read_again_and_paging_changes_no_bit(share, tmp_path, kind, device):
+    source, cache, found = Checkpoint(Layout(Folder(share / kind, "m"))), Conversions(), []
+    step = Step(token_ids=[5, 6, 7], segments=[Segment(count=3, pages=[0], sample=True)])
+    for pager in (None, Pager(tmp_path, 10**5)):
+        stage = Stage(read_config(source), range(4), choose_backend(device, "float32"), Limits(8, 1, 16, 16))
+        stage.load(counted := Counting(source), Keeping("int4", cache, pager))
+        found.append((counted.bytes, stage.run(step, {})["logits"].clone()))
+    assert found[1][0] < found[0][0] / 20 and torch.equal(found[0][1], found[1][1])

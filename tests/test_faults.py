@@ -1,9 +1,11 @@
-"""Under load, each fault strikes one stage of three. `make faults` has each strike them all."""
+"""Under load, each fault strikes one stage of three. `make test-long` has each strike them all."""
 
+import itertools
 import time
 
 import pytest
 
+from tests.support.cases import mostly_long
 from tests.support.faults import FAULTS, in_namespaces, install_plugins
 from tests.support.load import Load, answers_to, requests
 from tests.support.models import greedy
@@ -14,12 +16,6 @@ COORDINATOR = {"heartbeat_interval": 0.25, "failure_timeout": 1.5, "offline_time
 BRISK = {"keepalive": 1.5, "connect_timeout": 1.5, "reconnect_interval": 0.2}
 
 
-def pytest_generate_tests(metafunc):
-    every = metafunc.config.getoption("every_stage")
-    cases = [(fault, stage) for at, fault in enumerate(FAULTS) for stage in range(3) if every or stage == at % 3]
-    metafunc.parametrize(("fault", "stage"), cases)
-
-
 @pytest.fixture(scope="module")
 def hosts(share, tmp_path_factory):
     plugins, own = install_plugins(tmp_path_factory.mktemp("plugins")), {"stall_timeout": 2, "coordinator_timeout": 1.5}
@@ -27,6 +23,9 @@ def hosts(share, tmp_path_factory):
         yield made
 
 
+@pytest.mark.parametrize(
+    ("fault", "stage"), mostly_long(itertools.product(FAULTS, range(3)), *zip(FAULTS, itertools.cycle(range(3))))
+)
 def test_every_answer_is_that_of_an_undisturbed_run(hosts, share, fault, stage):
     hosts.wait_until_whole()
     model, asked = (

@@ -49,3 +49,13 @@ def test_the_budget_never_exceeds_the_device():
 def test_a_device_that_is_not_there_is_refused():
     with pytest.raises(ConfigError, match="no device cuda:63"):
         measure(["cuda:63"])
+
+
+def test_only_a_lasting_lack_of_cpu_time_slows_a_device(monkeypatch):
+    hardware, shares = Hardware([Device(name="cpu", bandwidth=9, flops=90)], WorkerSettings.parse({"threads": 1})), []
+    monkeypatch.setattr(Cgroups, "cores", lambda _: math.inf)
+    for sample in (0.3, 0.7, 0.31, 1 / 3, 0.3, 0.32, 0.9):
+        monkeypatch.setattr("tensorherd.worker.hardware._spun_share", lambda _, sample=sample: sample)
+        hardware.sample_share()
+        shares.append(round(hardware.devices()[0].flops))
+    assert shares == [90, 90, 90, 90, 30, 30, 90]

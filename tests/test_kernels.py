@@ -14,6 +14,7 @@ from tensorherd.worker.engine.backend_cpu import CpuBackend
 from tensorherd.worker.engine.backend_torch import TorchBackend
 from tensorherd.worker.engine.batch import Batch, Limits
 from tensorherd.worker.engine.kernels.vectors import WIDE
+from tensorherd.worker.engine.quantising import Form, Quantised, quantise
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 threads = st.integers(1, 5)
@@ -26,27 +27,49 @@ def _restore_threads():
     torch.set_num_threads(before)
 
 
+def filled(backend, weight, form):
+    """A matrix, and the weights that it stands for."""
+    rows = quantise(weight, form) if form.startswith("int") else weight.to(getattr(torch, form))
+    matrix = backend.matrix(*weight.shape, rows.form if isinstance(rows, Quantised) else Form(form))
+    matrix.fill(0, rows)
+    return matrix, rows.widened() if isinstance(rows, Quantised) else rows.float()
+
+
 @given(
-    st.sampled_from([torch.bfloat16, torch.float16, torch.float32]),
+    st.sampled_from(["bfloat16", "float16", "float32", "int8", "int4"]),
     st.integers(1, 40),
     st.integers(1, 130) | st.just(9000),
     st.integers(1, 200),
     st.booleans(),
     threads,
 )
-def test_products_match_float64_and_do_not_depend_on_the_batch_or_threads(dtype, rows, inputs, outputs, biased, count):
+def test_products_match_float64_and_do_not_depend_on_the_batch_or_threads(form, rows, inputs, outputs, biased, count):
     torch.manual_seed(rows)
-    weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
-    bias, matrix = torch.randn(outputs) if biased else None, CpuBackend().matrix(weight)
+    x, bias = torch.randn(rows, inputs), torch.randn(outputs) if biased else None
+    matrix, weight = filled(CpuBackend(), torch.randn(outputs, inputs), form)
     torch.set_num_threads(count)
     out = matrix.multiply(x, bias)
     expected = x.double() @ weight.double().T + (bias if biased else 0)
     torch.testing.assert_close(out.double(), expected, rtol=0, atol=2e-6 * inputs + 1e-5)
-    assert torch.equal(matrix.rows(torch.arange(outputs)), weight.float())
+    assert torch.equal(matrix.rows(torch.arange(outputs)), weight)
     torch.set_num_threads(1)
     assert torch.equal(matrix.multiply(x[-1:], bias), out[-1:])
     padded = matrix.multiply(x, bias, torch.tensor([rows // 2]))
     assert torch.equal(padded, torch.cat([out[: rows // 2], torch.zeros_like(out[rows // 2 :])]))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@settings(max_examples=30)
+@given(st.sampled_from([("int8", 255), ("int4", 15)]), st.integers(1, 130), st.integers(1, 70), st.floats(-20, 20))
+def test_quantised_weights_are_within_a_step_and_survive_the_cache_and_slicing(device, bits, inputs, outputs, power):
+    torch.manual_seed(inputs)
+    (form, top), weight, x = bits, torch.randn(outputs, inputs) * 2**power, torch.randn(3, inputs)
+    matrix, rounded = filled(TorchBackend(torch.device(device), torch.float32), weight, form)
+    assert (rounded - weight).abs().max() <= 1.1 * 2 * weight.abs().max() / top
+    torch.testing.assert_close(matrix.multiply(x.to(device), None).cpu(), x @ rounded.T, rtol=0, atol=1e-4 * 2**power)
+    part = quantise(weight, form).columns(range(inputs // 3, inputs))
+    stored = Quantised.from_bytes(part.to_bytes(), part.form, *part.levels.shape)
+    assert torch.equal(stored.widened(), rounded[:, inputs // 3 :])
 
 
 def plain_attention(query, key, value, window, cap, sinks):

@@ -30,7 +30,7 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
 def test_an_installed_copy_runs_the_demo_beside_a_users_own_modules(repository, tmp_path, origin):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python, [site] = tmp_path / "venv/bin/python", tmp_path.glob("venv/lib/*/site-packages")

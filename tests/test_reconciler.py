@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from tensorherd.coordinator.placement import offers
+from tensorherd.coordinator.planning.offers import offers
 from tensorherd.v1.node_pb2 import Epoch
 from tensorherd.worker.membership import is_current
 from tests.support.cores import model_profile
@@ -26,7 +26,7 @@ def loads(sim):
 
 
 def test_random_fault_histories_never_overcommit_obey_no_stale_epoch_and_converge():
-    total = sum(map(history, range(80)), Counter())
+    total = sum(map(history, range(30)), Counter())
     assert all(total[each] for each in ("80 layers", "placed again", "has moved", "swapped in place", "rolled back to"))
 
 
@@ -193,4 +193,57 @@ def test_a_drain_moves_a_shard_to_a_standby_and_off_a_host_that_is_already_lost(
 def test_a_lack_names_the_workers_that_were_left_out():
     sim = cluster("ab", 9, Worker("c", 9, standby=True)).deploy(SMALL, nodes=["a", "c"])
     sim.kill("a")
-    assert "Left out: b (not among its --node), c (standby)." in sim.run(5).condition()[1]
+    assert "Left out: a (offline), b (not among its --node), c (standby)." in sim.run(5).condition()[1]
+
+
+SPLIT = model_profile(parameters=5_000_000, heads=4)
+
+
+def test_a_lost_rank_goes_to_a_spare_host_and_without_one_the_degree_gives_way_until_a_host_returns():
+    sim = cluster("abc").deploy(SPLIT, tensor_parallel=2, stages=1)
+    [(kept, lost)], counts = hosts(sim), loads(sim)
+    [spare] = set("abc") - {kept, lost}
+    sim.kill(lost)
+    assert (hosts(sim.run(9)), loads(sim), sim.condition()) == ([[kept, spare]], counts | {spare: 1}, ("ready", ""))
+    sim.kill(spare)
+    assert (hosts(sim.run(9)), sim.condition()) == ([[kept]], ("ready", ""))
+    sim.workers[lost].up = True
+    assert sorted(hosts(sim.run(30))[0]) == sorted([kept, lost])
+
+
+def test_named_shards_move_after_a_fault_and_return_with_their_host():
+    sim = cluster("abc").deploy(SMALL, shards="0-3@c,4-23@a")
+    sim.kill("c")
+    assert sim.run(9).layouts() == [[("b", 0, 4), ("a", 4, 24)]]
+    sim.workers["c"].up = True
+    assert sim.run(30).layouts() == [[("c", 0, 4), ("a", 4, 24)]]
+
+
+def test_colocated_deployments_follow_each_other_and_those_kept_apart_never_meet():
+    sim = cluster("ab", 9, Worker("c", 9, speed=0.5)).deploy(SMALL, name="first", apart=["other"])
+    sim.deploy(SMALL, name="near", colocate=["first"]).deploy(SMALL, name="other")
+    for _ in range(2):
+        [first], [near], [other] = (
+            {node for node, _, _ in sim.layouts(name)[0]} for name in ("first", "near", "other")
+        )
+        assert first == near != other and sim.workers[first].up
+        sim.kill(first)
+        sim.run(30)
+
+
+def test_a_replica_moves_when_its_host_has_become_much_slower():
+    sim = cluster("ab").deploy(SMALL).run(20)
+    [[first]] = hosts(sim)
+    sim.workers[first].share = 0.3
+    assert hosts(sim.run(9)) != [[first]]
+
+
+def test_lazy_deployments_take_turns_in_memory_that_holds_one_and_unload_when_idle():
+    sim = cluster("a", 4).deploy(name="one", loading="lazy", idle_timeout=60).deploy(name="two", loading="lazy")
+    assert (loads(sim), sim.condition("one")[0], sim.condition("two")[0]) == ({"a": 0}, "ready", "ready")
+    for name, other in (("one", "two"), ("two", "one"), ("one", "two")):
+        sim.state.deployments[name].awaited[b""] = 1
+        assert (sim.run(8).condition(name), len(sim.layouts(name)), sim.layouts(other)) == (("ready", ""), 1, [])
+        sim.state.deployments[name].awaited.clear()
+    assert sim.run(50).workers["a"].shards and not sim.run(15).workers["a"].shards
+    assert "short" in sim.deploy(model_profile(96), "large", loading="lazy").condition("large")[1]

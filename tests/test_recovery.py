@@ -162,6 +162,7 @@ def test_health_checks_take_a_silent_replica_out_and_bring_it_back(own, admin):
     wait_for(lambda: replicas(model)[0].healthy)
 
 
+@pytest.mark.long
 def test_a_slow_stage_is_never_taken_for_dead(own, admin):
     model, done, start = (
         admin.deploy(SMOL, name="slow", health_interval=0.2, health_timeout=1),

@@ -1,15 +1,13 @@
 """Real daemons against transformers."""
 
-import re
+import itertools
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-import psutil
 import pytest
 from transformers import AutoTokenizer
 
-from tensorherd import Client, DoesNotFit, LocalCluster
-from tests.support.models import GPT2, SMOL, SMOL_360, greedy, hub_folder, random_prompts
+from tests.support.cases import mostly_long
+from tests.support.models import GPT2, SMOL, assert_says_what_transformers_says, hub_folder, random_prompts
 from tests.support.waiting import shards, usage, wait_for
 
 LENGTHS = [1, 2, 3, 5, 8, 15, 16, 17, 23, 31, 33, 47, 64, 90, 130, 300]
@@ -19,21 +17,7 @@ STORY = (
 )
 
 
-def assert_says_what_transformers_says(model, folder, prompts, counts=None):
-    counts = counts or [4 + at % 7 for at in range(len(prompts))]
-
-    def check(prompt, count):
-        out = model.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True, logprobs=True)
-        return out.token_ids, pytest.approx(out.logprobs, abs=1e-3)
-
-    expected = [greedy(folder, prompt, count) for prompt, count in zip(prompts, counts, strict=True)]
-    assert check(prompts[-1], counts[-1]) == expected[-1]
-    with ThreadPoolExecutor(len(prompts)) as pool:
-        assert list(pool.map(check, prompts, counts)) == expected
-
-
-@pytest.mark.parametrize("stages", [1, 2, 3])
-@pytest.mark.parametrize("name", [SMOL, GPT2])
+@pytest.mark.parametrize(("name", "stages"), mostly_long(itertools.product([SMOL, GPT2], [1, 2, 3]), (SMOL, 3)))
 def test_a_real_model_says_what_transformers_says_alone_and_among_sixteen(client, name, stages):
     model = client.deploy(name, stages=stages)
     assert len({shard.node for shard in shards(model)}) == stages
@@ -42,8 +26,12 @@ def test_a_real_model_says_what_transformers_says_alone_and_among_sixteen(client
     assert_says_what_transformers_says(model, hub_folder(name), prompts)
 
 
-@pytest.mark.parametrize("stages", [1, 2, 3])
-@pytest.mark.parametrize("kind", ["gemma3_text", "qwen3_moe", "qwen3_next"])
+KINDS = ["gemma3_text", "qwen3_moe", "qwen3_next"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "stages"), mostly_long(itertools.product(KINDS, [1, 2, 3]), *zip(KINDS, [1, 2, 3], strict=True))
+)
 def test_windows_experts_and_recurrence_do_too(client, share, kind, stages):
     model = client.deploy(f"share:{kind}", stages=stages)
     assert_says_what_transformers_says(model, share / kind, random_prompts(LENGTHS))
@@ -77,24 +65,3 @@ def test_replicas_share_the_requests(client):
         lambda: (all_ := client.status().deployment("llama").replicas) and all(r.usage.running for r in all_) and all_
     )
     assert len({replica.shards[0].node for replica in replicas}) == 3
-
-
-def test_a_model_too_large_for_either_worker_runs_on_both_and_each_takes_only_its_shard():
-    with LocalCluster(workers=2, memory="650MiB") as cluster, Client(cluster.token) as client:
-        with pytest.raises(DoesNotFit):
-            client.deploy(SMOL_360, stages=1, max_context=512)
-        model = client.deploy(SMOL_360, max_context=512)
-        prompt = AutoTokenizer.from_pretrained(hub_folder(SMOL_360)).encode(STORY)
-        assert_says_what_transformers_says(model, hub_folder(SMOL_360), [prompt])
-        assert len(shards(model)) == 2
-        for shard in shards(model):
-            assert shard.progress.total_bytes <= shard.progress.fetched_bytes <= 1.1 * shard.progress.total_bytes
-            *_, warm, process = sorted(
-                psutil.Process(cluster.workers[shard.node].process.pid).children(True), key=peak_bytes
-            )
-            assert peak_bytes(process) - peak_bytes(warm) < shard.memory_bytes < 0.9 * 650 * 2**20
-
-
-def peak_bytes(process):
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024

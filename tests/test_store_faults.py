@@ -202,6 +202,7 @@ def test_the_cluster_takes_each_byte_from_the_hub_once_also_for_a_worker_without
         assert min(counted(client, "disk_bytes").values()) > 0.6 * size_of(weights)
 
 
+@pytest.mark.long
 def test_a_cached_model_deploys_offline_and_the_caller_supplies_one_that_is_not(hub, tmp_path, monkeypatch):
     for seed, name in enumerate(("cached", "new")):
         tiny_model("llama", seed).save_pretrained(tmp_path / name)

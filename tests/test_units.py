@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tensorherd.units import Address, format_size, parse_duration, parse_size
+from tensorherd.units import Address, format_size, parse_duration, parse_flops, parse_rate, parse_size
 
 
 @pytest.mark.parametrize(
@@ -49,3 +49,18 @@ def test_a_printed_address_reads_back(host, port):
 def test_a_bad_address_is_refused(text):
     with pytest.raises(ValueError, match="not an address"):
         Address.parse(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "rate"),
+    [("1 Gbit/s", 125e6), ("200Mbps", 25e6), ("8 Mb/s", 1e6), ("20 GB/s", 20e9), ("1 GiB/s", 2**30), ("5", 5)],
+)
+def test_a_rate_is_in_bits_or_bytes_as_written(text, rate):
+    assert parse_rate(text) == rate
+
+
+@pytest.mark.parametrize(
+    ("text", "flops"), [("90 GFLOP/s", 9e10), ("35 TFLOPS", 35e12), ("1.5e12", 1.5e12), ("2t", 2e12)]
+)
+def test_arithmetic_is_read_as_data_sheets_give_it(text, flops):
+    assert parse_flops(text) == flops

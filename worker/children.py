@@ -62,6 +62,8 @@ class Children:
         self._settings = settings.model_copy(update={"join": None})
         self.agent = Peer()
         """Where children read models."""
+        self.asking = 0
+        """Children at work on a task that is no shard."""
         for name in [name for name in os.environ if name.startswith("TENSORHERD_")]:
             del os.environ[name]
         os.environ |= dict.fromkeys(("OMP_NUM_THREADS", "NUMBA_NUM_THREADS"), str(settings.threads))
@@ -86,9 +88,11 @@ class Children:
 
     async def ask(self, task: Task) -> TaskReport:
         child = await self.start(task)
+        self.asking += 1
         try:
             return await child.report()
         finally:
+            self.asking -= 1
             await child.stop()
 
 

@@ -2,8 +2,11 @@
 
 import asyncio
 import logging
+import math
+import random
+import shutil
 import time
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 
 import psutil
 
@@ -12,18 +15,22 @@ from tensorherd.errors import ConfigError, PermissionDenied, TensorherdError
 from tensorherd.settings import EVERY_DEVICE, WorkerSettings
 from tensorherd.tasks import in_thread, run_together
 from tensorherd.units import Address
+from tensorherd.v1.link_pb2 import Frame, Receipt
+from tensorherd.v1.link_pb2_grpc import add_LinkServicer_to_server
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
-from tensorherd.v1.node_pb2 import Assignment, Device, Heartbeat, LocateRequest, Peer
+from tensorherd.v1.node_pb2 import Assignment, Device, Heartbeat, LocateRequest, Paths, Peer
 from tensorherd.v1.node_pb2_grpc import add_AgentServicer_to_server
 from tensorherd.v1.shard_pb2 import DeviceList, Task
 from tensorherd.v1.store_pb2 import Holdings, Version
 from tensorherd.v1.store_pb2_grpc import add_StoreServicer_to_server
 from tensorherd.weights.checkpoint import Layout, is_pickled
 from tensorherd.wire.certificates import COORDINATOR, holder_name
+from tensorherd.wire.link import receive
 from tensorherd.wire.server import Call, Context, Server, check_free
 from tensorherd.worker.children import Children
-from tensorherd.worker.hardware import Hardware, usable_cores
+from tensorherd.worker.hardware import SAMPLES, Hardware, disk_bandwidth, usable_cores
 from tensorherd.worker.membership import Membership
+from tensorherd.worker.prober import Prober
 from tensorherd.worker.shards import Shards
 from tensorherd.worker.store.collector import Collector
 from tensorherd.worker.store.keeper import Keeper
@@ -33,13 +40,15 @@ from tensorherd.worker.store.service import StoreService
 
 log = logging.getLogger(__name__)
 
-STORE = "tensorherd.v1.Store"
+STORE, LINK = "tensorherd.v1.Store", "tensorherd.v1.Link"
+RESAMPLE_SECONDS = 5
 _WORKERS, _OPERATORS = holder_name("worker", ""), holder_name("operator", "")
 _STORE_CALLERS = {
     "Survey": (_WORKERS, _OPERATORS, COORDINATOR),
     "Get": (_WORKERS, _OPERATORS),
     "Read": (_WORKERS, _OPERATORS),
     "Put": (_OPERATORS,),
+    "Keep": (_WORKERS,),
 }
 """By the end of the name in the certificate. Every other call is for coordinators."""
 
@@ -58,7 +67,7 @@ class Agent:
         self._membership, self._children = Membership(settings), Children(settings)
         self._assignments: asyncio.Queue[Assignment] = asyncio.Queue()
         self._hardware: Hardware | None = None
-        self._port = 0
+        self._port, self._disk_bandwidth = 0, 0.0
         self._stopping, self._released = asyncio.Event(), False
 
     async def serve(self) -> None:
@@ -75,20 +84,22 @@ class Agent:
         self._keeper = Keeper(self._library, settings, membership.changed.set)
         self._collector = Collector(self._library, settings)
         self._store = StoreService(self._library, self._collector, settings)
-        server = Server(settings, _guard, credentials, mutual=True)
+        self._prober = Prober(settings, identity.id, credentials, self._reroute)
+        server = Server(settings, self._guard, credentials, mutual=True)
+        add_LinkServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
         add_AgentServicer_to_server(self, server.grpc)  # type: ignore[arg-type]
         add_StoreServicer_to_server(self._store, server.grpc)  # type: ignore[arg-type]
         self._port = server.listen(settings.listen.host, ports)
         own_host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.listen.host, settings.listen.host)
         self._children.agent = Peer(id=identity.id, address=str(Address(own_host, self._port)))
-        await server.start("tensorherd.v1.Agent", STORE)
+        await server.start("tensorherd.v1.Agent", STORE, LINK)
         log.info("worker %s listens on port %d", identity.name, self._port)
         notify("READY=1")
         try:
-            await run_together(
-                membership.run(self._heartbeat, self._follow), self._work(), self._collector.run(), self._drained()
-            )
+            jobs = (self._work(), self._collector.run(), self._keep_sampling(), self._drained())
+            await run_together(membership.run(self._heartbeat, self._follow), *jobs)
         finally:
+            self._prober.follow([])
             self._keeper.close()
             self._library.host.peers.update([])
             await self._shards.close()
@@ -123,10 +134,29 @@ class Agent:
     async def Profile(self, model: PinnedModel, _: Context) -> ModelProfile:
         return (await self._children.ask(Task(profile=model))).profile
 
+    def Open(self, frames: AsyncIterator[Frame], _: Context) -> AsyncIterator[Receipt]:
+        return receive((frame async for frame in frames if frame.filler), lambda _: None)
+
+    def _guard(self, call: Call) -> Callable[[], None]:
+        callers = _STORE_CALLERS.get(call.method, COORDINATOR) if call.service == STORE else COORDINATOR
+
+        def check() -> None:
+            members = (holder_name("worker", key) for key in self._library.host.peers.by_id)
+            if not (call.holder in members if call.service == LINK else call.holder.endswith(callers)):
+                raise PermissionDenied("the caller's certificate does not allow this call")
+
+        return check
+
+    def _reroute(self) -> None:
+        host = self._library.host
+        host.follow(host.directory, self._prober.hosts)
+        self._membership.changed.set()
+
     def _follow(self, assignment: Assignment) -> None:
         if assignment.HasField("directory"):
             old, new = self._library.host.directory, assignment.directory
-            self._library.host.follow(new)
+            self._library.host.follow(new, self._prober.hosts)
+            self._prober.follow(new.members)
             self._store.follow(new)
             self._keeper.follow(new)
             self._collector.follow(old, new)
@@ -142,27 +172,52 @@ class Agent:
     async def _measure(self) -> None:
         wanted = DeviceList(devices=[Device(name=name) for name in self._settings.device])
         measured = list((await self._children.ask(Task(measure=wanted))).measured.devices)
-        self._hardware = Hardware(measured, self._settings)
+        hardware, self._disk_bandwidth = (
+            Hardware(measured, self._settings),
+            await in_thread(disk_bandwidth, self._settings.dir),
+        )
+        for left in reversed(range(SAMPLES)):
+            await in_thread(hardware.sample_share)
+            if not (left and hardware.is_contended):
+                break
+            await asyncio.sleep(random.uniform(0.3, 1))
+        self._hardware, measured = hardware, hardware.devices()
         self._membership.changed.set()
         for device in measured:
             speeds = (device.bandwidth / 1e9, device.flops / 1e9)
             log.info("%s (%s) reads %.0f GB/s and computes %.0f GFLOP/s", device.name, device.description, *speeds)
 
+    async def _keep_sampling(self) -> None:
+        """Only while its own shards are idle, or it would take them for strangers."""
+        while True:
+            slowed = self._hardware and self._hardware.is_contended
+            await asyncio.sleep(
+                min(RESAMPLE_SECONDS if slowed else math.inf, self._settings.probe_interval) * random.uniform(0.5, 1)
+            )
+            if self._hardware and self._shards.are_idle and not self._children.asking:
+                await in_thread(self._hardware.sample_share)
+
     async def _work(self) -> None:
         if not self._hardware and "serve" in self._settings.role:
             await self._measure()
+            self._prober.hurry(self._prober.hosts)
         while True:
             assignment = await self._assignments.get()
             if self._assignments.empty():
                 await self._shards.obey(assignment.shards)
                 self._library.keep_deployed([shard.model for shard in assignment.shards.values()])
 
-    def _heartbeat(self) -> tuple[Heartbeat, Holdings]:
+    def _heartbeat(self) -> tuple[Heartbeat, Holdings, Paths]:
+        disk = self._library.disk
+        peers = self._library.host.peers.by_id  # Where a link is down, another address may work.
+        self._prober.hurry(key for key in self._shards.unlinked_nodes if key in peers and peers[key].member.other_hosts)
         heartbeat = Heartbeat(
             standby=self._settings.standby,
             stopping=self._stopping.is_set(),
             roles=self._settings.role,
-            disk_budget=self._library.disk.budget,
+            disk_budget=disk.budget,
+            disk_free=max(shutil.disk_usage(self._settings.dir).free - max(disk.budget - disk.used, 0), 0),
+            disk_bandwidth=self._disk_bandwidth,
             port=self._port,
             zone=self._settings.zone,
             labels=self._settings.label,
@@ -170,14 +225,4 @@ class Agent:
             load=psutil.cpu_percent() / 100,
             shards=self._shards.reports,
         )
-        return heartbeat, self._keeper.report
-
-
-def _guard(call: Call) -> Callable[[], None]:
-    callers = _STORE_CALLERS.get(call.method, COORDINATOR) if call.service == STORE else COORDINATOR
-
-    def check() -> None:
-        if not call.holder.endswith(callers):
-            raise PermissionDenied("the caller's certificate does not allow this call")
-
-    return check
+        return heartbeat, self._keeper.report, self._prober.paths

@@ -17,9 +17,10 @@ from tensorherd.settings import WorkerSettings
 from tensorherd.tasks import in_thread, run_together, wait_for_event
 from tensorherd.tokens import Token
 from tensorherd.units import Address
-from tensorherd.v1.node_pb2 import Assignment, Epoch, Heartbeat, JoinRequest, RenewRequest
+from tensorherd.v1.node_pb2 import Assignment, Epoch, Heartbeat, JoinRequest, Paths, RenewRequest
 from tensorherd.v1.node_pb2_grpc import MembershipStub
 from tensorherd.v1.store_pb2 import Holdings
+from tensorherd.wire.addresses import own_addresses
 from tensorherd.wire.certificates import new_key, signing_request
 from tensorherd.wire.channels import Contact, contact
 from tensorherd.wire.link import Stream
@@ -31,7 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Describe = Callable[[], tuple[Heartbeat, Holdings]]
+Describe = Callable[[], tuple[Heartbeat, Holdings, Paths]]
 
 
 def is_current(epoch: Epoch, obeyed: Epoch | None) -> bool:
@@ -78,7 +79,7 @@ class Membership:
                 async with self._connected(Token.parse(self.identity.read().token), patient=True) as (stub, reached):
                     await self._renew_if_due(stub, reached)
                     stream, last_problem = Stream(stub.Attach(metadata=reached.metadata), "the coordinator"), ""
-                    beating = self._beat(stream, describe, self._own_host(reached))
+                    beating = self._beat(stream, describe, self._own_hosts(reached))
                     await run_together(self._follow(stream, obey), beating, self._keep_renewing(stub, reached))
             except AlreadyExists:
                 raise
@@ -93,9 +94,12 @@ class Membership:
                 if not lost:
                     await asyncio.sleep(self._settings.reconnect_interval)
 
-    def _own_host(self, reached: Contact) -> str:
-        listen = self._settings.advertise or self._settings.listen
-        return reached.local_host if listen.is_wildcard else listen.host
+    def _own_hosts(self, reached: Contact) -> list[str]:
+        """First the one for the coordinator."""
+        listen = self._settings.listen
+        if self._settings.advertise or not listen.is_wildcard:
+            return [each.host for each in self._settings.advertise or [listen]]
+        return list(dict.fromkeys([reached.local_host, *(each.host for each in own_addresses(listen))]))
 
     def _take_settings(self, known: Identity) -> None:
         """A token of the same cluster may bring new addresses, as when the coordinator has moved."""
@@ -121,14 +125,16 @@ class Membership:
             with calling(f"the coordinator at {reached.address}"):
                 yield MembershipStub(channel), reached
 
-    async def _beat(self, stream: Stream, describe: Describe, host: str) -> None:
-        sent = None
+    async def _beat(self, stream: Stream, describe: Describe, hosts: list[str]) -> None:
+        sent_holdings = sent_paths = None
         while True:
             self.changed.clear()
-            heartbeat, holdings = describe()
-            if holdings is not sent:
-                heartbeat.holdings.CopyFrom(sent := holdings)
-            heartbeat.run, heartbeat.host = self._run, host
+            heartbeat, holdings, paths = describe()
+            if holdings is not sent_holdings:
+                heartbeat.holdings.CopyFrom(sent_holdings := holdings)
+            if paths is not sent_paths:
+                heartbeat.paths.CopyFrom(sent_paths := paths)
+            heartbeat.run, heartbeat.host, heartbeat.other_hosts[:] = self._run, hosts[0], hosts[1:]
             await stream.write(heartbeat)
             await wait_for_event(self.changed, self._interval)
 

@@ -38,7 +38,8 @@ class _Shard:
 
     def __str__(self) -> str:
         layers = f"{self.assignment.first_layer}-{self.assignment.end_layer - 1}"
-        return f"layers {layers} of {self.assignment.spec['name']} on {self.assignment.device}"
+        rank = f" (rank {share.rank} of {share.ranks})" if (share := self.assignment.share).ranks else ""
+        return f"layers {layers}{rank} of {self.assignment.spec['name']} on {self.assignment.device}"
 
 
 class Shards:
@@ -54,6 +55,20 @@ class Shards:
     @property
     def serving(self) -> bool:
         return any(shard.report.busy > SERVING_SHARE for shard in list(self._shards.values()))
+
+    @property
+    def are_idle(self) -> bool:
+        return not self.serving and all(
+            each.report.loaded and not each.report.working for each in self._shards.values()
+        )
+
+    @property
+    def unlinked_nodes(self) -> set[str]:
+        """The peers of shards that wait for a link."""
+        waiting = (
+            each for each in self._shards.values() if each.report.loaded and each.report.state != ShardState.READY
+        )
+        return {peer.id for each in waiting for peer in (each.assignment.next, *each.assignment.ranks)}
 
     async def obey(self, assigned: Mapping[str, ShardAssignment]) -> None:
         """The old stop first, since the new may have been planned into their memory."""

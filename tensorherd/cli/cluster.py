@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorherd.cli.display import connect, print_json, printable, table
+from tensorherd.cli.display import connect, layers_cell, print_json, printable, table
 from tensorherd.cli.flags import Json
 from tensorherd.units import format_size
 
@@ -150,7 +150,7 @@ def _shard_rows(now: "Status") -> Iterator[tuple[str, ...]]:
             use = (str(usage.running + usage.waiting), f"{usage.kv_pages_used / max(usage.kv_pages, 1):.0%}")
             for stage, shard in enumerate((*replica.shards, *replica.incoming)):
                 lead = ("",) * 5 if stage else (deployment.name, deployment.state, _replica_name(replica), *use)
-                layers = f"{shard.layers[0]}-{shard.layers[1] - 1}"
+                layers = layers_cell(shard.layers, f"rank {shard.rank}" * (shard.ranks > 1))
                 yield *lead, shard.node, shard.device, layers, shard.state, format_size(shard.memory_bytes)
 
 

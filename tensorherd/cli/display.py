@@ -27,5 +27,9 @@ def table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
+def layers_cell(layers: Sequence[int], note: str) -> str:
+    return f"{layers[0]}-{layers[1] - 1}{f' ({note})' * bool(note)}"
+
+
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2), flush=True)

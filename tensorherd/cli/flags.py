@@ -12,7 +12,7 @@ from tensorherd.fields import Declared
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_FLAG_NAMES = {"nodes": "node"}
+_FLAG_NAMES = {"nodes": "node", "shards": "shard", "zones": "zone", "labels": "label"}
 
 
 def flag_name(key: str) -> str:

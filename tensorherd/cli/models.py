@@ -3,6 +3,7 @@
 import contextlib
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -40,6 +41,15 @@ def update(name: str, **changes: Any) -> None:
         )
     versions = {replica.version for replica in client.status().deployment(name).replicas}
     print(printable(f"{name} runs {', '.join(sorted(versions))}."))
+
+
+@app.command()
+def apply(file: Annotated[Path, typer.Option("--file", "-f", help="YAML with a list of `deployments`.")]) -> None:
+    """Deploy or update what a file declares. An option that it leaves out goes back to its default."""
+    client = connect()
+    with _showing("change under way") as progress:
+        outcomes = client.apply(file, **progress)
+    print("\n".join(f"{name} is {outcome}." for name, outcome in outcomes.items()))
 
 
 @contextlib.contextmanager

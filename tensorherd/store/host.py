@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Generic, TypeVar
 
@@ -51,9 +51,9 @@ class Host:
         self.memory = Recent[bytes, Chunk](MEMORY_BYTES, lambda chunk: len(chunk.packed) + 256)
         """Manifests, which must be at hand on a full disk too, and differences, by both keys, for the next peer."""
 
-    def follow(self, directory: Directory) -> None:
+    def follow(self, directory: Directory, fastest: Mapping[str, str] | None = None) -> None:
         self.directory = directory
-        self.peers.update(directory.members)
+        self.peers.update(directory.members, fastest)
 
     def read(self, key: bytes, *, cached: bool = True, touch: bool = True) -> Chunk | None:
         return (self.disk and self.disk.read(key, cached=cached, touch=touch)) or self.memory.get(key)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 PREFIX_BYTES = 8
@@ -11,6 +12,12 @@ PREFIX_BYTES = 8
 def place_key(manifest_id: bytes, number: int) -> bytes:
     """An origin's chunk is named by its place, since its hash is not known until it is first fetched."""
     return manifest_id[:16] + number.to_bytes(16)
+
+
+def derived_key(manifest_id: bytes, name: str) -> bytes:
+    """Of something that a host has made from a version, and caches for as long as that version exists."""
+    digest = blake3(manifest_id + name.encode()).digest()
+    return manifest_id[:PREFIX_BYTES] + digest[:8] + digest[8:12].rjust(16, b"\0")
 
 
 def is_place(key: bytes) -> bool:

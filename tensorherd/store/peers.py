@@ -1,11 +1,12 @@
 """The workers that a host exchanges chunks with, over connections that carry nothing else."""
 
 import contextlib
+import copy
 import functools
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ import grpc
 
 from tensorherd.errors import Disconnected, Unavailable
 from tensorherd.store.homes import Homes
+from tensorherd.units import Address
 from tensorherd.v1.store_pb2 import Member
 from tensorherd.v1.store_pb2_grpc import StoreStub
 from tensorherd.wire.certificates import Credentials
@@ -67,7 +69,7 @@ class Peer:
                 raise unreachable(self._dialling.name, self.member.name, self.member.address, error) from None
             if method != "Survey":
                 self._serving, seconds = reply.serving, time.monotonic() - start - getattr(reply, "waited_seconds", 0)
-                if method == "Put" or reply.HasField("chunk"):
+                if method in ("Put", "Keep") or reply.HasField("chunk"):
                     self.seconds += (seconds / sharing - self.seconds) / 4
                     time.sleep(paced * max(seconds, 0))
         return reply
@@ -137,9 +139,13 @@ class Peers:
         self.homes_without = functools.cache(functools.partial(Homes, []))
         """Takes the members that have no room for a version."""
 
-    def update(self, members: Iterable[Member]) -> None:
-        """Calls to a member that has left end at once."""
+    def update(self, members: Iterable[Member], fastest: Mapping[str, str] | None = None) -> None:
+        """Calls to a member that has left end at once. `fastest` has the hosts to dial, by id."""
         old, listed = self.by_id, {member.id: member for member in members}
+        for key, host in (fastest or {}).items():
+            if key in listed and host in listed[key].other_hosts:
+                member = listed[key] = copy.copy(listed[key])
+                member.address = str(Address.parse(member.address)._replace(host=host))
         if listed != {key: peer.member for key, peer in old.items()}:
             kept = {key: peer for key, peer in old.items() if peer.member == listed.get(key)}
             self.by_id = {key: kept.get(key) or Peer(member, self._dialling) for key, member in listed.items()}

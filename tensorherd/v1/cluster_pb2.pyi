@@ -214,6 +214,27 @@ class NodeStatus(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class PathsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _node_pb2.Path: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _node_pb2.Path | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     NAME_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     ADDRESS_FIELD_NUMBER: _builtins.int
@@ -224,6 +245,7 @@ class NodeStatus(_message.Message):
     PLANNED_BYTES_FIELD_NUMBER: _builtins.int
     ROLES_FIELD_NUMBER: _builtins.int
     STANDBY_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """available, busy, draining, offline or failed."""
@@ -244,6 +266,10 @@ class NodeStatus(_message.Message):
 
     @_builtins.property
     def roles(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def paths(self) -> _containers.MessageMap[_builtins.str, _node_pb2.Path]:
+        """By the name of the other worker. At most 64, and none in a cluster of more than 128."""
+
     def __init__(
         self,
         *,
@@ -257,10 +283,11 @@ class NodeStatus(_message.Message):
         planned_bytes: _abc.Mapping[_builtins.str, _builtins.int] | None = ...,
         roles: _abc.Iterable[_builtins.str] | None = ...,
         standby: _builtins.bool = ...,
+        paths: _abc.Mapping[_builtins.str, _node_pb2.Path] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "labels", b"labels", "load", b"load", "name", b"name", "planned_bytes", b"planned_bytes", "roles", b"roles", "standby", b"standby", "state", b"state", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "labels", b"labels", "load", b"load", "name", b"name", "paths", b"paths", "planned_bytes", b"planned_bytes", "roles", b"roles", "standby", b"standby", "state", b"state", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -277,6 +304,7 @@ class DeploymentStatus(_message.Message):
     REVISION_FIELD_NUMBER: _builtins.int
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
+    SPEC_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """planning, deploying, ready, degraded, updating or failed."""
@@ -288,6 +316,8 @@ class DeploymentStatus(_message.Message):
     max_context: _builtins.int
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
+    @_builtins.property
+    def spec(self) -> _struct_pb2.Struct: ...
     def __init__(
         self,
         *,
@@ -298,10 +328,11 @@ class DeploymentStatus(_message.Message):
         revision: _builtins.str = ...,
         max_context: _builtins.int = ...,
         replicas: _abc.Iterable[Global___ReplicaStatus] | None = ...,
+        spec: _struct_pb2.Struct | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_context", b"max_context", "model", b"model", "name", b"name", "reason", b"reason", "replicas", b"replicas", "revision", b"revision", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_context", b"max_context", "model", b"model", "name", b"name", "reason", b"reason", "replicas", b"replicas", "revision", b"revision", "spec", b"spec", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -373,6 +404,8 @@ class ShardStatus(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     PROGRESS_FIELD_NUMBER: _builtins.int
     TRAFFIC_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     device: _builtins.str
     state: _builtins.str
@@ -380,6 +413,9 @@ class ShardStatus(_message.Message):
     error: _builtins.str
     memory_bytes: _builtins.int
     """Weights, KV cache and activations, as planned."""
+    rank: _builtins.int
+    """Its place among the tensor ranks of its stage."""
+    ranks: _builtins.int
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The first layer, and the one after the last."""
@@ -399,10 +435,12 @@ class ShardStatus(_message.Message):
         memory_bytes: _builtins.int = ...,
         progress: _node_pb2.Progress | None = ...,
         traffic: _node_pb2.Traffic | None = ...,
+        rank: _builtins.int = ...,
+        ranks: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "error", b"error", "layers", b"layers", "memory_bytes", b"memory_bytes", "node", b"node", "progress", b"progress", "state", b"state", "traffic", b"traffic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "error", b"error", "layers", b"layers", "memory_bytes", b"memory_bytes", "node", b"node", "progress", b"progress", "rank", b"rank", "ranks", b"ranks", "state", b"state", "traffic", b"traffic"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

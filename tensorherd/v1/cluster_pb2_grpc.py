@@ -5,6 +5,7 @@ import warnings
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from tensorherd.v1 import cluster_pb2 as tensorherd_dot_v1_dot_cluster__pb2
+from tensorherd.v1 import plan_pb2 as tensorherd_dot_v1_dot_plan__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
@@ -45,6 +46,11 @@ class ClusterStub(object):
                 '/tensorherd.v1.Cluster/Status',
                 request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
                 response_deserializer=tensorherd_dot_v1_dot_cluster__pb2.ClusterStatus.FromString,
+                _registered_method=True)
+        self.Plan = channel.unary_unary(
+                '/tensorherd.v1.Cluster/Plan',
+                request_serializer=tensorherd_dot_v1_dot_plan__pb2.PlanRequest.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_plan__pb2.PlanReply.FromString,
                 _registered_method=True)
         self.Deploy = channel.unary_stream(
                 '/tensorherd.v1.Cluster/Deploy',
@@ -121,6 +127,13 @@ class ClusterServicer(object):
 
     def Status(self, request, context):
         """Scope: operator. With `infer`, only the names, models and states of deployments.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Plan(self, request, context):
+        """What Deploy would do. Scope: operator.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -219,6 +232,11 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                     response_serializer=tensorherd_dot_v1_dot_cluster__pb2.ClusterStatus.SerializeToString,
+            ),
+            'Plan': grpc.unary_unary_rpc_method_handler(
+                    servicer.Plan,
+                    request_deserializer=tensorherd_dot_v1_dot_plan__pb2.PlanRequest.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_plan__pb2.PlanReply.SerializeToString,
             ),
             'Deploy': grpc.unary_stream_rpc_method_handler(
                     servicer.Deploy,
@@ -336,6 +354,33 @@ class Cluster(object):
             '/tensorherd.v1.Cluster/Status',
             google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             tensorherd_dot_v1_dot_cluster__pb2.ClusterStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Plan(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Cluster/Plan',
+            tensorherd_dot_v1_dot_plan__pb2.PlanRequest.SerializeToString,
+            tensorherd_dot_v1_dot_plan__pb2.PlanReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from tensorherd.v1 import cluster_pb2 as _cluster_pb2
+from tensorherd.v1 import plan_pb2 as _plan_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -38,6 +39,8 @@ class ClusterStub:
     """Describes the caller's own token. Scope: infer."""
     Status: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.ClusterStatus]
     """Scope: operator. With `infer`, only the names, models and states of deployments."""
+    Plan: _grpc.UnaryUnaryMultiCallable[_plan_pb2.PlanRequest, _plan_pb2.PlanReply]
+    """What Deploy would do. Scope: operator."""
     Deploy: _grpc.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]
     """Streams progress until the deployment is ready. If it fails, nothing of it remains. Scope: operator."""
     Update: _grpc.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]
@@ -69,6 +72,8 @@ class ClusterAsyncStub(ClusterStub):
     """Describes the caller's own token. Scope: infer."""
     Status: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.ClusterStatus]  # type: ignore[assignment]
     """Scope: operator. With `infer`, only the names, models and states of deployments."""
+    Plan: _aio.UnaryUnaryMultiCallable[_plan_pb2.PlanRequest, _plan_pb2.PlanReply]  # type: ignore[assignment]
+    """What Deploy would do. Scope: operator."""
     Deploy: _aio.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]  # type: ignore[assignment]
     """Streams progress until the deployment is ready. If it fails, nothing of it remains. Scope: operator."""
     Update: _aio.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]  # type: ignore[assignment]
@@ -109,6 +114,14 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.ClusterStatus, _abc.Awaitable[_cluster_pb2.ClusterStatus]]:
         """Scope: operator. With `infer`, only the names, models and states of deployments."""
+
+    @_abc_1.abstractmethod
+    def Plan(
+        self,
+        request: _plan_pb2.PlanRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_plan_pb2.PlanReply, _abc.Awaitable[_plan_pb2.PlanReply]]:
+        """What Deploy would do. Scope: operator."""
 
     @_abc_1.abstractmethod
     def Deploy(

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tensorherd/v1/link.proto\x12\rtensorherd.v1\"B\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04more\x18\x02 \x01(\x08\x12\r\n\x05timed\x18\x03 \x01(\x08\x12\x0e\n\x06\x66iller\x18\x04 \x01(\x08\"\t\n\x07Receipt\"\x94\x01\n\x06Parcel\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x33\n\x07tensors\x18\x02 \x03(\x0b\x32\".tensorherd.v1.Parcel.TensorsEntry\x1a\x45\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Tensor:\x02\x38\x01\"C\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x63odec\x18\x03 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x32@\n\x04Link\x12\x38\n\x04Open\x12\x14.tensorherd.v1.Frame\x1a\x16.tensorherd.v1.Receipt(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tensorherd/v1/link.proto\x12\rtensorherd.v1\"B\n\x05\x46rame\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0c\n\x04more\x18\x02 \x01(\x08\x12\r\n\x05timed\x18\x03 \x01(\x08\x12\x0e\n\x06\x66iller\x18\x04 \x01(\x08\"\t\n\x07Receipt\"\x94\x01\n\x06Parcel\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x33\n\x07tensors\x18\x02 \x03(\x0b\x32\".tensorherd.v1.Parcel.TensorsEntry\x1a\x45\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Tensor:\x02\x38\x01\"n\n\x08\x45nvelope\x12\x12\n\ngeneration\x18\x01 \x01(\x06\x12\x13\n\troll_call\x18\x02 \x01(\x08H\x00\x12\x10\n\x06notice\x18\x03 \x01(\x0cH\x00\x12\r\n\x03key\x18\x04 \x01(\tH\x00\x12\r\n\x05value\x18\x05 \x01(\x0c\x42\t\n\x07purpose\"C\n\x06Tensor\x12\r\n\x05\x64type\x18\x01 \x01(\t\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\r\n\x05\x63odec\x18\x03 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x32@\n\x04Link\x12\x38\n\x04Open\x12\x14.tensorherd.v1.Frame\x1a\x16.tensorherd.v1.Receipt(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,8 +41,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PARCEL']._serialized_end=271
   _globals['_PARCEL_TENSORSENTRY']._serialized_start=202
   _globals['_PARCEL_TENSORSENTRY']._serialized_end=271
-  _globals['_TENSOR']._serialized_start=273
-  _globals['_TENSOR']._serialized_end=340
-  _globals['_LINK']._serialized_start=342
-  _globals['_LINK']._serialized_end=406
+  _globals['_ENVELOPE']._serialized_start=273
+  _globals['_ENVELOPE']._serialized_end=383
+  _globals['_TENSOR']._serialized_start=385
+  _globals['_TENSOR']._serialized_end=452
+  _globals['_LINK']._serialized_start=454
+  _globals['_LINK']._serialized_end=518
 # @@protoc_insertion_point(module_scope)

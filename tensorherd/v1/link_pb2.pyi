@@ -114,6 +114,44 @@ class Parcel(_message.Message):
 Global___Parcel: _TypeAlias = Parcel  # noqa: Y015
 
 @_typing.final
+class Envelope(_message.Message):
+    """The header of each parcel between the members of a group."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    GENERATION_FIELD_NUMBER: _builtins.int
+    ROLL_CALL_FIELD_NUMBER: _builtins.int
+    NOTICE_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    VALUE_FIELD_NUMBER: _builtins.int
+    generation: _builtins.int
+    """Drawn by rank 0 for each meeting. A roll call with 0 says that the sender's meeting has ended."""
+    roll_call: _builtins.bool
+    notice: _builtins.bytes
+    """The header of a parcel for whoever uses the group."""
+    key: _builtins.str
+    """Sets a key of the meeting to `value`."""
+    value: _builtins.bytes
+    def __init__(
+        self,
+        *,
+        generation: _builtins.int = ...,
+        roll_call: _builtins.bool = ...,
+        notice: _builtins.bytes = ...,
+        key: _builtins.str = ...,
+        value: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "notice", b"notice", "purpose", b"purpose", "roll_call", b"roll_call"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "key", b"key", "notice", b"notice", "purpose", b"purpose", "roll_call", b"roll_call", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_purpose: _TypeAlias = _typing.Literal["roll_call", "notice", "key"]  # noqa: Y015
+    _WhichOneofArgType_purpose: _TypeAlias = _typing.Literal["purpose", b"purpose"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_purpose) -> _WhichOneofReturnType_purpose | None: ...
+
+Global___Envelope: _TypeAlias = Envelope  # noqa: Y015
+
+@_typing.final
 class Tensor(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class LinkStub(object):
-    """Served over mutual TLS, to the one peer that the assignment names.
+    """Served over mutual TLS: by a shard to the peers that its assignment names, and by an agent to members that time it.
     """
 
     def __init__(self, channel):
@@ -43,7 +43,7 @@ class LinkStub(object):
 
 
 class LinkServicer(object):
-    """Served over mutual TLS, to the one peer that the assignment names.
+    """Served over mutual TLS: by a shard to the peers that its assignment names, and by an agent to members that time it.
     """
 
     def Open(self, request_iterator, context):
@@ -70,7 +70,7 @@ def add_LinkServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Link(object):
-    """Served over mutual TLS, to the one peer that the assignment names.
+    """Served over mutual TLS: by a shard to the peers that its assignment names, and by an agent to members that time it.
     """
 
     @staticmethod

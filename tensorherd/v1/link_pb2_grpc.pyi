@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class LinkStub:
-    """Served over mutual TLS, to the one peer that the assignment names."""
+    """Served over mutual TLS: by a shard to the peers that its assignment names, and by an agent to members that time it."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -38,14 +38,14 @@ class LinkStub:
 
 @_typing.type_check_only
 class LinkAsyncStub(LinkStub):
-    """Served over mutual TLS, to the one peer that the assignment names."""
+    """Served over mutual TLS: by a shard to the peers that its assignment names, and by an agent to members that time it."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Open: _aio.StreamStreamMultiCallable[_link_pb2.Frame, _link_pb2.Receipt]  # type: ignore[assignment]
     """The metadata `tensorherd-link` says what the link is for."""
 
 class LinkServicer(metaclass=_abc_1.ABCMeta):
-    """Served over mutual TLS, to the one peer that the assignment names."""
+    """Served over mutual TLS: by a shard to the peers that its assignment names, and by an agent to members that time it."""
 
     @_abc_1.abstractmethod
     def Open(

@@ -86,6 +86,12 @@ class Unit(_message.Message):
     STATE_BYTES_FIELD_NUMBER: _builtins.int
     STORED_BYTES_FIELD_NUMBER: _builtins.int
     CHUNKS_FIELD_NUMBER: _builtins.int
+    QUANTIZABLE_PARAMETERS_FIELD_NUMBER: _builtins.int
+    HEAD_PARAMETERS_FIELD_NUMBER: _builtins.int
+    WHOLE_PARAMETERS_FIELD_NUMBER: _builtins.int
+    KV_SPLIT_FIELD_NUMBER: _builtins.int
+    EXCHANGES_FIELD_NUMBER: _builtins.int
+    EXCHANGED_VALUES_FIELD_NUMBER: _builtins.int
     parameters: _builtins.int
     active_parameters: _builtins.int
     """Those that one token is multiplied by: fewer in a mixture of experts, none in an embedding."""
@@ -97,6 +103,16 @@ class Unit(_message.Message):
     """Recurrent state for each sequence."""
     stored_bytes: _builtins.int
     """In the checkpoint, and the numbers of the chunks that hold it, as pairs of a first and an end."""
+    quantizable_parameters: _builtins.int
+    """Those that `quantize` converts."""
+    head_parameters: _builtins.int
+    """Under tensor parallelism: those that go with their KV heads, and those that every rank holds. The rest go by parts."""
+    whole_parameters: _builtins.int
+    kv_split: _builtins.bool
+    """Each rank caches only its own heads."""
+    exchanges: _builtins.int
+    """How often the ranks exchange tensors, and the numbers in all of those for each token."""
+    exchanged_values: _builtins.int
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -109,14 +125,91 @@ class Unit(_message.Message):
         state_bytes: _builtins.int = ...,
         stored_bytes: _builtins.int = ...,
         chunks: _abc.Iterable[_builtins.int] | None = ...,
+        quantizable_parameters: _builtins.int = ...,
+        head_parameters: _builtins.int = ...,
+        whole_parameters: _builtins.int = ...,
+        kv_split: _builtins.bool = ...,
+        exchanges: _builtins.int = ...,
+        exchanged_values: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_parameters", b"active_parameters", "chunks", b"chunks", "kv_values", b"kv_values", "packed_bytes", b"packed_bytes", "parameters", b"parameters", "state_bytes", b"state_bytes", "stored_bytes", b"stored_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_parameters", b"active_parameters", "chunks", b"chunks", "exchanged_values", b"exchanged_values", "exchanges", b"exchanges", "head_parameters", b"head_parameters", "kv_split", b"kv_split", "kv_values", b"kv_values", "packed_bytes", b"packed_bytes", "parameters", b"parameters", "quantizable_parameters", b"quantizable_parameters", "state_bytes", b"state_bytes", "stored_bytes", b"stored_bytes", "whole_parameters", b"whole_parameters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Unit: _TypeAlias = Unit  # noqa: Y015
+
+@_typing.final
+class Share(_message.Message):
+    """One tensor rank's slice of a stage."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    RANK_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    FIRST_HEAD_FIELD_NUMBER: _builtins.int
+    END_HEAD_FIELD_NUMBER: _builtins.int
+    FIRST_PART_FIELD_NUMBER: _builtins.int
+    END_PART_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    ranks: _builtins.int
+    first_head: _builtins.int
+    """Of `Splitting.heads` and `Splitting.parts`: the first, and the one after the last."""
+    end_head: _builtins.int
+    first_part: _builtins.int
+    end_part: _builtins.int
+    def __init__(
+        self,
+        *,
+        rank: _builtins.int = ...,
+        ranks: _builtins.int = ...,
+        first_head: _builtins.int = ...,
+        end_head: _builtins.int = ...,
+        first_part: _builtins.int = ...,
+        end_part: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_head", b"end_head", "end_part", b"end_part", "first_head", b"first_head", "first_part", b"first_part", "rank", b"rank", "ranks", b"ranks"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Share: _TypeAlias = Share  # noqa: Y015
+
+@_typing.final
+class Splitting(_message.Message):
+    """How a model's matrices can be split between tensor ranks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HEADS_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
+    GATHERED_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    heads: _builtins.int
+    """The most ranks."""
+    parts: _builtins.int
+    """What the matrices that do not go by heads are split into."""
+    gathered: _builtins.bool
+    """Every matrix is split by its outputs, which are gathered, since the model's own plan is not proved."""
+    refusal: _builtins.str
+    """Why it cannot be split at all."""
+    def __init__(
+        self,
+        *,
+        heads: _builtins.int = ...,
+        parts: _builtins.int = ...,
+        gathered: _builtins.bool = ...,
+        refusal: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gathered", b"gathered", "heads", b"heads", "parts", b"parts", "refusal", b"refusal"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Splitting: _TypeAlias = Splitting  # noqa: Y015
 
 @_typing.final
 class ModelProfile(_message.Message):
@@ -135,6 +228,10 @@ class ModelProfile(_message.Message):
     ACTIVATION_VALUES_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     PROVED_WITH_FIELD_NUMBER: _builtins.int
+    SPLITTING_FIELD_NUMBER: _builtins.int
+    CARRIED_VALUES_FIELD_NUMBER: _builtins.int
+    LARGEST_MATRIX_FIELD_NUMBER: _builtins.int
+    STAGING_BYTES_FIELD_NUMBER: _builtins.int
     tied: _builtins.bool
     """The head is the embedding, so a stage with both holds it once."""
     max_context: _builtins.int
@@ -146,6 +243,12 @@ class ModelProfile(_message.Message):
     """What most of the checkpoint is stored in."""
     proved_with: _builtins.str
     """The version of transformers that the proof ran on."""
+    carried_values: _builtins.int
+    """Numbers that cross a cut for each token."""
+    largest_matrix: _builtins.int
+    """Numbers in the largest matrix of a layer."""
+    staging_bytes: _builtins.int
+    """The most that loading holds beside the weights, for tensors that it cannot read row by row."""
     @_builtins.property
     def model(self) -> Global___PinnedModel: ...
     @_builtins.property
@@ -162,6 +265,8 @@ class ModelProfile(_message.Message):
     def shared(self) -> Global___Unit:
         """The rest, which is small, and held by every stage."""
 
+    @_builtins.property
+    def splitting(self) -> Global___Splitting: ...
     def __init__(
         self,
         *,
@@ -176,10 +281,14 @@ class ModelProfile(_message.Message):
         activation_values: _builtins.int = ...,
         dtype: _builtins.str = ...,
         proved_with: _builtins.str = ...,
+        splitting: Global___Splitting | None = ...,
+        carried_values: _builtins.int = ...,
+        largest_matrix: _builtins.int = ...,
+        staging_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "head", b"head", "model", b"model", "shared", b"shared"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "head", b"head", "model", b"model", "shared", b"shared", "splitting", b"splitting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation_values", b"activation_values", "dtype", b"dtype", "embedding", b"embedding", "head", b"head", "layers", b"layers", "max_context", b"max_context", "model", b"model", "proved_with", b"proved_with", "shared", b"shared", "tied", b"tied", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation_values", b"activation_values", "carried_values", b"carried_values", "dtype", b"dtype", "embedding", b"embedding", "head", b"head", "largest_matrix", b"largest_matrix", "layers", b"layers", "max_context", b"max_context", "model", b"model", "proved_with", b"proved_with", "shared", b"shared", "splitting", b"splitting", "staging_bytes", b"staging_bytes", "tied", b"tied", "vocabulary", b"vocabulary"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

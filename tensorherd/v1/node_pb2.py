@@ -27,13 +27,15 @@ from tensorherd.v1 import model_pb2 as tensorherd_dot_v1_dot_model__pb2
 from tensorherd.v1 import store_pb2 as tensorherd_dot_v1_dot_store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tensorherd/v1/node.proto\x12\rtensorherd.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x19tensorherd/v1/model.proto\x1a\x19tensorherd/v1/store.proto\"\x1e\n\rLocateRequest\x12\r\n\x05model\x18\x01 \x01(\t\"4\n\x0bJoinRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c\"K\n\tJoinReply\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.Certificate\"\'\n\x0cRenewRequest\x12\x17\n\x0fsigning_request\x18\x01 \x01(\x0c\"\x1a\n\x0b\x43\x65rtificate\x12\x0b\n\x03pem\x18\x01 \x01(\x0c\"\x8a\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x03\x12\x17\n\x0f\x61vailable_bytes\x18\x04 \x01(\x03\x12\x11\n\tbandwidth\x18\x05 \x01(\x01\x12\r\n\x05\x66lops\x18\x06 \x01(\x01\x12\x0c\n\x04uuid\x18\x07 \x01(\t\"\xd0\x03\n\tHeartbeat\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x34\n\x06labels\x18\x05 \x03(\x0b\x32$.tensorherd.v1.Heartbeat.LabelsEntry\x12&\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x15.tensorherd.v1.Device\x12\x0c\n\x04load\x18\x07 \x01(\x01\x12\x34\n\x06shards\x18\x08 \x03(\x0b\x32$.tensorherd.v1.Heartbeat.ShardsEntry\x12\r\n\x05roles\x18\t \x03(\t\x12\x13\n\x0b\x64isk_budget\x18\n \x01(\x03\x12)\n\x08holdings\x18\x0b \x01(\x0b\x32\x17.tensorherd.v1.Holdings\x12\x0f\n\x07standby\x18\x0c \x01(\x08\x12\x10\n\x08stopping\x18\r \x01(\x08\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aI\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.ShardReport:\x02\x38\x01\"\xc3\x02\n\x0bShardReport\x12\r\n\x05state\x18\x01 \x01(\t\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x14.tensorherd.v1.Error\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x17.tensorherd.v1.Progress\x12\'\n\x07traffic\x18\x05 \x01(\x0b\x32\x16.tensorherd.v1.Traffic\x12#\n\x05usage\x18\x06 \x01(\x0b\x32\x14.tensorherd.v1.Usage\x12\x0c\n\x04\x62usy\x18\x07 \x01(\x01\x12\x0e\n\x06loaded\x18\x08 \x01(\x08\x12\x13\n\x0bunreachable\x18\t \x01(\x08\x12\x0f\n\x07working\x18\n \x01(\x08\x12\r\n\x05ticks\x18\x0b \x01(\x03\x12\x0f\n\x07\x63rashes\x18\x0c \x01(\x03\x12\x15\n\rfailed_starts\x18\r \x01(\x03\"]\n\x08Progress\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x03\x12\x14\n\x0cloaded_bytes\x18\x02 \x01(\x03\x12\x15\n\rfetched_bytes\x18\x03 \x01(\x03\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"0\n\x07Traffic\x12\x11\n\traw_bytes\x18\x01 \x01(\x03\x12\x12\n\nwire_bytes\x18\x02 \x01(\x03\"g\n\x05Usage\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x15\n\rkv_pages_used\x18\x03 \x01(\x03\x12\x10\n\x08kv_pages\x18\x04 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x03\"7\n\x05\x45poch\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04term\x18\x02 \x01(\x03\x12\x0f\n\x07\x63ounter\x18\x03 \x01(\x03\"\xa7\x02\n\nAssignment\x12#\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x14.tensorherd.v1.Epoch\x12\x35\n\x06shards\x18\x02 \x03(\x0b\x32%.tensorherd.v1.Assignment.ShardsEntry\x12\x19\n\x11heartbeat_seconds\x18\x03 \x01(\x01\x12+\n\tdirectory\x18\x04 \x01(\x0b\x32\x18.tensorherd.v1.Directory\x12\x14\n\x0c\x63oordinators\x18\x05 \x03(\t\x12\x10\n\x08released\x18\x06 \x01(\x08\x1aM\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.tensorherd.v1.ShardAssignment:\x02\x38\x01\"\xe3\x02\n\x0fShardAssignment\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModel\x12\x13\n\x0bproved_with\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\x12\x0e\n\x06stages\x18\x06 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\t \x01(\x05\x12\x11\n\tend_layer\x18\n \x01(\x05\x12\x11\n\tkv_tokens\x18\x0b \x01(\x03\x12%\n\x08previous\x18\x0c \x01(\x0b\x32\x13.tensorherd.v1.Peer\x12!\n\x04next\x18\r \x01(\x0b\x32\x13.tensorherd.v1.Peer\x12\x15\n\rquiet_seconds\x18\x0e \x01(\x01\x12\x12\n\nresume_key\x18\x0f \x01(\x0c\"@\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\r\n\x05shard\x18\x04 \x01(\t2\xcf\x01\n\nMembership\x12<\n\x04Join\x12\x1a.tensorherd.v1.JoinRequest\x1a\x18.tensorherd.v1.JoinReply\x12@\n\x05Renew\x12\x1b.tensorherd.v1.RenewRequest\x1a\x1a.tensorherd.v1.Certificate\x12\x41\n\x06\x41ttach\x12\x18.tensorherd.v1.Heartbeat\x1a\x19.tensorherd.v1.Assignment(\x01\x30\x01\x32\xcf\x01\n\x05\x41gent\x12\x42\n\x06Locate\x12\x1c.tensorherd.v1.LocateRequest\x1a\x1a.tensorherd.v1.PinnedModel\x12>\n\x08\x44\x65scribe\x12\x1a.tensorherd.v1.PinnedModel\x1a\x16.tensorherd.v1.Version\x12\x42\n\x07Profile\x12\x1a.tensorherd.v1.PinnedModel\x1a\x1b.tensorherd.v1.ModelProfileb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tensorherd/v1/node.proto\x12\rtensorherd.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x19tensorherd/v1/model.proto\x1a\x19tensorherd/v1/store.proto\"\x1e\n\rLocateRequest\x12\r\n\x05model\x18\x01 \x01(\t\"4\n\x0bJoinRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c\"K\n\tJoinReply\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.Certificate\"\'\n\x0cRenewRequest\x12\x17\n\x0fsigning_request\x18\x01 \x01(\x0c\"\x1a\n\x0b\x43\x65rtificate\x12\x0b\n\x03pem\x18\x01 \x01(\x0c\"\xa9\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x03\x12\x17\n\x0f\x61vailable_bytes\x18\x04 \x01(\x03\x12\x11\n\tbandwidth\x18\x05 \x01(\x01\x12\r\n\x05\x66lops\x18\x06 \x01(\x01\x12\x0c\n\x04uuid\x18\x07 \x01(\t\x12\x0e\n\x06\x64types\x18\x08 \x03(\t\x12\r\n\x05share\x18\t \x01(\x01\"8\n\x04Path\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07latency\x18\x02 \x01(\x01\x12\x11\n\tbandwidth\x18\x03 \x01(\x01\"q\n\x05Paths\x12(\n\x02to\x18\x01 \x03(\x0b\x32\x1c.tensorherd.v1.Paths.ToEntry\x1a>\n\x07ToEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.tensorherd.v1.Path:\x02\x38\x01\"\xb5\x04\n\tHeartbeat\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x34\n\x06labels\x18\x05 \x03(\x0b\x32$.tensorherd.v1.Heartbeat.LabelsEntry\x12&\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x15.tensorherd.v1.Device\x12\x0c\n\x04load\x18\x07 \x01(\x01\x12\x34\n\x06shards\x18\x08 \x03(\x0b\x32$.tensorherd.v1.Heartbeat.ShardsEntry\x12\r\n\x05roles\x18\t \x03(\t\x12\x13\n\x0b\x64isk_budget\x18\n \x01(\x03\x12)\n\x08holdings\x18\x0b \x01(\x0b\x32\x17.tensorherd.v1.Holdings\x12\x0f\n\x07standby\x18\x0c \x01(\x08\x12\x10\n\x08stopping\x18\r \x01(\x08\x12\x13\n\x0bother_hosts\x18\x0e \x03(\t\x12#\n\x05paths\x18\x0f \x01(\x0b\x32\x14.tensorherd.v1.Paths\x12\x11\n\tdisk_free\x18\x10 \x01(\x03\x12\x16\n\x0e\x64isk_bandwidth\x18\x11 \x01(\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aI\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.ShardReport:\x02\x38\x01\"\xc3\x02\n\x0bShardReport\x12\r\n\x05state\x18\x01 \x01(\t\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x14.tensorherd.v1.Error\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x17.tensorherd.v1.Progress\x12\'\n\x07traffic\x18\x05 \x01(\x0b\x32\x16.tensorherd.v1.Traffic\x12#\n\x05usage\x18\x06 \x01(\x0b\x32\x14.tensorherd.v1.Usage\x12\x0c\n\x04\x62usy\x18\x07 \x01(\x01\x12\x0e\n\x06loaded\x18\x08 \x01(\x08\x12\x13\n\x0bunreachable\x18\t \x01(\t\x12\x0f\n\x07working\x18\n \x01(\x08\x12\r\n\x05ticks\x18\x0b \x01(\x03\x12\x0f\n\x07\x63rashes\x18\x0c \x01(\x03\x12\x15\n\rfailed_starts\x18\r \x01(\x03\"]\n\x08Progress\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x03\x12\x14\n\x0cloaded_bytes\x18\x02 \x01(\x03\x12\x15\n\rfetched_bytes\x18\x03 \x01(\x03\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"0\n\x07Traffic\x12\x11\n\traw_bytes\x18\x01 \x01(\x03\x12\x12\n\nwire_bytes\x18\x02 \x01(\x03\"g\n\x05Usage\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x15\n\rkv_pages_used\x18\x03 \x01(\x03\x12\x10\n\x08kv_pages\x18\x04 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x03\"7\n\x05\x45poch\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04term\x18\x02 \x01(\x03\x12\x0f\n\x07\x63ounter\x18\x03 \x01(\x03\"\xa7\x02\n\nAssignment\x12#\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x14.tensorherd.v1.Epoch\x12\x35\n\x06shards\x18\x02 \x03(\x0b\x32%.tensorherd.v1.Assignment.ShardsEntry\x12\x19\n\x11heartbeat_seconds\x18\x03 \x01(\x01\x12+\n\tdirectory\x18\x04 \x01(\x0b\x32\x18.tensorherd.v1.Directory\x12\x14\n\x0c\x63oordinators\x18\x05 \x03(\t\x12\x10\n\x08released\x18\x06 \x01(\x08\x1aM\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.tensorherd.v1.ShardAssignment:\x02\x38\x01\"\x81\x04\n\x0fShardAssignment\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModel\x12\x13\n\x0bproved_with\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\x12\x0e\n\x06stages\x18\x06 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\t \x01(\x05\x12\x11\n\tend_layer\x18\n \x01(\x05\x12\x11\n\tkv_tokens\x18\x0b \x01(\x03\x12%\n\x08previous\x18\x0c \x01(\x0b\x32\x13.tensorherd.v1.Peer\x12!\n\x04next\x18\r \x01(\x0b\x32\x13.tensorherd.v1.Peer\x12\x15\n\rquiet_seconds\x18\x0e \x01(\x01\x12\x12\n\nresume_key\x18\x0f \x01(\x0c\x12#\n\x05share\x18\x10 \x01(\x0b\x32\x14.tensorherd.v1.Share\x12+\n\tsplitting\x18\x11 \x01(\x0b\x32\x18.tensorherd.v1.Splitting\x12\"\n\x05ranks\x18\x12 \x03(\x0b\x32\x13.tensorherd.v1.Peer\x12\x11\n\ttransport\x18\x13 \x01(\t\x12\x13\n\x0bpaged_bytes\x18\x14 \x01(\x03\"@\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\r\n\x05shard\x18\x04 \x01(\t2\xcf\x01\n\nMembership\x12<\n\x04Join\x12\x1a.tensorherd.v1.JoinRequest\x1a\x18.tensorherd.v1.JoinReply\x12@\n\x05Renew\x12\x1b.tensorherd.v1.RenewRequest\x1a\x1a.tensorherd.v1.Certificate\x12\x41\n\x06\x41ttach\x12\x18.tensorherd.v1.Heartbeat\x1a\x19.tensorherd.v1.Assignment(\x01\x30\x01\x32\xcf\x01\n\x05\x41gent\x12\x42\n\x06Locate\x12\x1c.tensorherd.v1.LocateRequest\x1a\x1a.tensorherd.v1.PinnedModel\x12>\n\x08\x44\x65scribe\x12\x1a.tensorherd.v1.PinnedModel\x1a\x16.tensorherd.v1.Version\x12\x42\n\x07Profile\x12\x1a.tensorherd.v1.PinnedModel\x1a\x1b.tensorherd.v1.ModelProfileb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorherd.v1.node_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_PATHS_TOENTRY']._loaded_options = None
+  _globals['_PATHS_TOENTRY']._serialized_options = b'8\001'
   _globals['_HEARTBEAT_LABELSENTRY']._loaded_options = None
   _globals['_HEARTBEAT_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_HEARTBEAT_SHARDSENTRY']._loaded_options = None
@@ -51,33 +53,39 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CERTIFICATE']._serialized_start=331
   _globals['_CERTIFICATE']._serialized_end=357
   _globals['_DEVICE']._serialized_start=360
-  _globals['_DEVICE']._serialized_end=498
-  _globals['_HEARTBEAT']._serialized_start=501
-  _globals['_HEARTBEAT']._serialized_end=965
-  _globals['_HEARTBEAT_LABELSENTRY']._serialized_start=845
-  _globals['_HEARTBEAT_LABELSENTRY']._serialized_end=890
-  _globals['_HEARTBEAT_SHARDSENTRY']._serialized_start=892
-  _globals['_HEARTBEAT_SHARDSENTRY']._serialized_end=965
-  _globals['_SHARDREPORT']._serialized_start=968
-  _globals['_SHARDREPORT']._serialized_end=1291
-  _globals['_PROGRESS']._serialized_start=1293
-  _globals['_PROGRESS']._serialized_end=1386
-  _globals['_TRAFFIC']._serialized_start=1388
-  _globals['_TRAFFIC']._serialized_end=1436
-  _globals['_USAGE']._serialized_start=1438
-  _globals['_USAGE']._serialized_end=1541
-  _globals['_EPOCH']._serialized_start=1543
-  _globals['_EPOCH']._serialized_end=1598
-  _globals['_ASSIGNMENT']._serialized_start=1601
-  _globals['_ASSIGNMENT']._serialized_end=1896
-  _globals['_ASSIGNMENT_SHARDSENTRY']._serialized_start=1819
-  _globals['_ASSIGNMENT_SHARDSENTRY']._serialized_end=1896
-  _globals['_SHARDASSIGNMENT']._serialized_start=1899
-  _globals['_SHARDASSIGNMENT']._serialized_end=2254
-  _globals['_PEER']._serialized_start=2256
-  _globals['_PEER']._serialized_end=2320
-  _globals['_MEMBERSHIP']._serialized_start=2323
-  _globals['_MEMBERSHIP']._serialized_end=2530
-  _globals['_AGENT']._serialized_start=2533
-  _globals['_AGENT']._serialized_end=2740
+  _globals['_DEVICE']._serialized_end=529
+  _globals['_PATH']._serialized_start=531
+  _globals['_PATH']._serialized_end=587
+  _globals['_PATHS']._serialized_start=589
+  _globals['_PATHS']._serialized_end=702
+  _globals['_PATHS_TOENTRY']._serialized_start=640
+  _globals['_PATHS_TOENTRY']._serialized_end=702
+  _globals['_HEARTBEAT']._serialized_start=705
+  _globals['_HEARTBEAT']._serialized_end=1270
+  _globals['_HEARTBEAT_LABELSENTRY']._serialized_start=1150
+  _globals['_HEARTBEAT_LABELSENTRY']._serialized_end=1195
+  _globals['_HEARTBEAT_SHARDSENTRY']._serialized_start=1197
+  _globals['_HEARTBEAT_SHARDSENTRY']._serialized_end=1270
+  _globals['_SHARDREPORT']._serialized_start=1273
+  _globals['_SHARDREPORT']._serialized_end=1596
+  _globals['_PROGRESS']._serialized_start=1598
+  _globals['_PROGRESS']._serialized_end=1691
+  _globals['_TRAFFIC']._serialized_start=1693
+  _globals['_TRAFFIC']._serialized_end=1741
+  _globals['_USAGE']._serialized_start=1743
+  _globals['_USAGE']._serialized_end=1846
+  _globals['_EPOCH']._serialized_start=1848
+  _globals['_EPOCH']._serialized_end=1903
+  _globals['_ASSIGNMENT']._serialized_start=1906
+  _globals['_ASSIGNMENT']._serialized_end=2201
+  _globals['_ASSIGNMENT_SHARDSENTRY']._serialized_start=2124
+  _globals['_ASSIGNMENT_SHARDSENTRY']._serialized_end=2201
+  _globals['_SHARDASSIGNMENT']._serialized_start=2204
+  _globals['_SHARDASSIGNMENT']._serialized_end=2717
+  _globals['_PEER']._serialized_start=2719
+  _globals['_PEER']._serialized_end=2783
+  _globals['_MEMBERSHIP']._serialized_start=2786
+  _globals['_MEMBERSHIP']._serialized_end=2993
+  _globals['_AGENT']._serialized_start=2996
+  _globals['_AGENT']._serialized_end=3203
 # @@protoc_insertion_point(module_scope)

@@ -137,6 +137,8 @@ class Device(_message.Message):
     BANDWIDTH_FIELD_NUMBER: _builtins.int
     FLOPS_FIELD_NUMBER: _builtins.int
     UUID_FIELD_NUMBER: _builtins.int
+    DTYPES_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """cpu, cuda:N or mps."""
     description: _builtins.str
@@ -149,6 +151,12 @@ class Device(_message.Message):
     flops: _builtins.float
     uuid: _builtins.str
     """Of a CUDA device."""
+    share: _builtins.float
+    """The share of a CPU's time that the worker gets, which the two speeds include."""
+    @_builtins.property
+    def dtypes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The precisions that it computes in."""
+
     def __init__(
         self,
         *,
@@ -159,14 +167,88 @@ class Device(_message.Message):
         bandwidth: _builtins.float = ...,
         flops: _builtins.float = ...,
         uuid: _builtins.str = ...,
+        dtypes: _abc.Iterable[_builtins.str] | None = ...,
+        share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_bytes", b"available_bytes", "bandwidth", b"bandwidth", "description", b"description", "flops", b"flops", "memory_bytes", b"memory_bytes", "name", b"name", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_bytes", b"available_bytes", "bandwidth", b"bandwidth", "description", b"description", "dtypes", b"dtypes", "flops", b"flops", "memory_bytes", b"memory_bytes", "name", b"name", "share", b"share", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Device: _TypeAlias = Device  # noqa: Y015
+
+@_typing.final
+class Path(_message.Message):
+    """What one worker has measured of its way to another."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    HOST_FIELD_NUMBER: _builtins.int
+    LATENCY_FIELD_NUMBER: _builtins.int
+    BANDWIDTH_FIELD_NUMBER: _builtins.int
+    host: _builtins.str
+    """The fastest of the other's addresses. Empty until one answers."""
+    latency: _builtins.float
+    """Seconds one way, and bytes a second."""
+    bandwidth: _builtins.float
+    def __init__(
+        self,
+        *,
+        host: _builtins.str = ...,
+        latency: _builtins.float = ...,
+        bandwidth: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bandwidth", b"bandwidth", "host", b"host", "latency", b"latency"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Path: _TypeAlias = Path  # noqa: Y015
+
+@_typing.final
+class Paths(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class ToEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> Global___Path: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: Global___Path | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    TO_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def to(self) -> _containers.MessageMap[_builtins.str, Global___Path]:
+        """By the id of the other worker."""
+
+    def __init__(
+        self,
+        *,
+        to: _abc.Mapping[_builtins.str, Global___Path] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["to", b"to"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Paths: _TypeAlias = Paths  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):
@@ -226,6 +308,10 @@ class Heartbeat(_message.Message):
     HOLDINGS_FIELD_NUMBER: _builtins.int
     STANDBY_FIELD_NUMBER: _builtins.int
     STOPPING_FIELD_NUMBER: _builtins.int
+    OTHER_HOSTS_FIELD_NUMBER: _builtins.int
+    PATHS_FIELD_NUMBER: _builtins.int
+    DISK_FREE_FIELD_NUMBER: _builtins.int
+    DISK_BANDWIDTH_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """Drawn at each start, which tells a reconnection from a second worker with a copied directory."""
     host: _builtins.str
@@ -236,6 +322,9 @@ class Heartbeat(_message.Message):
     standby: _builtins.bool
     stopping: _builtins.bool
     """It got SIGTERM, and waits to be released."""
+    disk_free: _builtins.int
+    """For streaming: the free space under its directory, and the bytes a second that were read from there."""
+    disk_bandwidth: _builtins.float
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -247,6 +336,14 @@ class Heartbeat(_message.Message):
     @_builtins.property
     def holdings(self) -> _store_pb2.Holdings:
         """Left out while it has not changed on this stream."""
+
+    @_builtins.property
+    def other_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Addresses besides `host` by which peers may reach it."""
+
+    @_builtins.property
+    def paths(self) -> Global___Paths:
+        """Left out while they have not changed on this stream."""
 
     def __init__(
         self,
@@ -264,10 +361,14 @@ class Heartbeat(_message.Message):
         holdings: _store_pb2.Holdings | None = ...,
         standby: _builtins.bool = ...,
         stopping: _builtins.bool = ...,
+        other_hosts: _abc.Iterable[_builtins.str] | None = ...,
+        paths: Global___Paths | None = ...,
+        disk_free: _builtins.int = ...,
+        disk_bandwidth: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings", "paths", b"paths"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_budget", b"disk_budget", "holdings", b"holdings", "host", b"host", "labels", b"labels", "load", b"load", "port", b"port", "roles", b"roles", "run", b"run", "shards", b"shards", "standby", b"standby", "stopping", b"stopping", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_bandwidth", b"disk_bandwidth", "disk_budget", b"disk_budget", "disk_free", b"disk_free", "holdings", b"holdings", "host", b"host", "labels", b"labels", "load", b"load", "other_hosts", b"other_hosts", "paths", b"paths", "port", b"port", "roles", b"roles", "run", b"run", "shards", b"shards", "standby", b"standby", "stopping", b"stopping", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -298,10 +399,10 @@ class ShardReport(_message.Message):
     """The share of recent time spent computing, from 0 to 1."""
     loaded: _builtins.bool
     """Its weights are in memory, whatever the state of its links."""
-    unreachable: _builtins.bool
-    """It has failed to reach the next stage for the whole of connect_timeout."""
+    unreachable: _builtins.str
+    """The id of a shard that it has failed to reach for the whole of connect_timeout."""
     working: _builtins.bool
-    """It holds a step that it has not finished, and the count that grows as it works through the layers."""
+    """It holds a step, and waits for no other rank; and the count that grows as it works through the layers."""
     ticks: _builtins.int
     crashes: _builtins.int
     """Set by the agent: the times that its process has ended, and how many of those since it was last ready."""
@@ -327,7 +428,7 @@ class ShardReport(_message.Message):
         usage: Global___Usage | None = ...,
         busy: _builtins.float = ...,
         loaded: _builtins.bool = ...,
-        unreachable: _builtins.bool = ...,
+        unreachable: _builtins.str = ...,
         working: _builtins.bool = ...,
         ticks: _builtins.int = ...,
         crashes: _builtins.int = ...,
@@ -539,6 +640,11 @@ class ShardAssignment(_message.Message):
     NEXT_FIELD_NUMBER: _builtins.int
     QUIET_SECONDS_FIELD_NUMBER: _builtins.int
     RESUME_KEY_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    SPLITTING_FIELD_NUMBER: _builtins.int
+    RANKS_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    PAGED_BYTES_FIELD_NUMBER: _builtins.int
     proved_with: _builtins.str
     id: _builtins.str
     stages: _builtins.int
@@ -551,6 +657,8 @@ class ShardAssignment(_message.Message):
     """What the device's measured speed allows for the longest stretch of a step that shows no progress."""
     resume_key: _builtins.bytes
     """For `Resume.weights`."""
+    transport: _builtins.str
+    paged_bytes: _builtins.int
     @_builtins.property
     def spec(self) -> _struct_pb2.Struct:
         """The deployment's spec, with its name and context filled in."""
@@ -559,10 +667,20 @@ class ShardAssignment(_message.Message):
     def model(self) -> _model_pb2.PinnedModel: ...
     @_builtins.property
     def previous(self) -> Global___Peer:
-        """The neighbours in the ring. These, `stages` and `kv_tokens`, which only shrinks, change during a shard's life."""
+        """The neighbours in the ring, which is of each stage's rank 0. These, `ranks`, `stages` and `kv_tokens`, which only
+        shrinks, change during a shard's life.
+        """
 
     @_builtins.property
     def next(self) -> Global___Peer: ...
+    @_builtins.property
+    def share(self) -> _model_pb2.Share:
+        """Under tensor parallelism: its slice, all the ranks of its stage, and link, gloo or nccl."""
+
+    @_builtins.property
+    def splitting(self) -> _model_pb2.Splitting: ...
+    @_builtins.property
+    def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]: ...
     def __init__(
         self,
         *,
@@ -580,10 +698,15 @@ class ShardAssignment(_message.Message):
         next: Global___Peer | None = ...,
         quiet_seconds: _builtins.float = ...,
         resume_key: _builtins.bytes = ...,
+        share: _model_pb2.Share | None = ...,
+        splitting: _model_pb2.Splitting | None = ...,
+        ranks: _abc.Iterable[Global___Peer] | None = ...,
+        transport: _builtins.str = ...,
+        paged_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "next", b"next", "previous", b"previous", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "next", b"next", "previous", b"previous", "share", b"share", "spec", b"spec", "splitting", b"splitting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "kv_tokens", b"kv_tokens", "model", b"model", "next", b"next", "previous", b"previous", "proved_with", b"proved_with", "quiet_seconds", b"quiet_seconds", "resume_key", b"resume_key", "spec", b"spec", "stages", b"stages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "kv_tokens", b"kv_tokens", "model", b"model", "next", b"next", "paged_bytes", b"paged_bytes", "previous", b"previous", "proved_with", b"proved_with", "quiet_seconds", b"quiet_seconds", "ranks", b"ranks", "resume_key", b"resume_key", "share", b"share", "spec", b"spec", "splitting", b"splitting", "stages", b"stages", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

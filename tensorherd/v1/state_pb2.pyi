@@ -233,6 +233,7 @@ class Placement(_message.Message):
     PROVEN_FIELD_NUMBER: _builtins.int
     RETIRING_FIELD_NUMBER: _builtins.int
     SUCCESSOR_FIELD_NUMBER: _builtins.int
+    MENDED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     kv_tokens: _builtins.int
     generation: _builtins.int
@@ -240,8 +241,12 @@ class Placement(_message.Message):
     """It has run a real step."""
     retiring: _builtins.bool
     """It takes no new request, and goes when it has none."""
+    mended: _builtins.bool
+    """It was laid out after a fault, and not by the spec's cutter."""
     @_builtins.property
-    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlacedShard]: ...
+    def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlacedShard]:
+        """Stage by stage, and rank by rank within each."""
+
     @_builtins.property
     def successor(self) -> Global___Placement:
         """The layout that takes over once its new shards are loaded. Shards that are in both stay as they are."""
@@ -256,10 +261,11 @@ class Placement(_message.Message):
         proven: _builtins.bool = ...,
         retiring: _builtins.bool = ...,
         successor: Global___Placement | None = ...,
+        mended: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["successor", b"successor"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "id", b"id", "kv_tokens", b"kv_tokens", "proven", b"proven", "retiring", b"retiring", "shards", b"shards", "successor", b"successor"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "id", b"id", "kv_tokens", b"kv_tokens", "mended", b"mended", "proven", b"proven", "retiring", b"retiring", "shards", b"shards", "successor", b"successor"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -277,6 +283,8 @@ class PlacedShard(_message.Message):
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     ID_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    SHARE_FIELD_NUMBER: _builtins.int
+    PAGED_BYTES_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     device: _builtins.str
     dtype: _builtins.str
@@ -286,6 +294,12 @@ class PlacedShard(_message.Message):
     id: _builtins.str
     seconds: _builtins.float
     """Predicted, for a typical step."""
+    paged_bytes: _builtins.int
+    """Weights that stay on its disk, and are no part of `memory_bytes`."""
+    @_builtins.property
+    def share(self) -> _model_pb2.Share:
+        """Not set without tensor parallelism."""
+
     def __init__(
         self,
         *,
@@ -297,10 +311,12 @@ class PlacedShard(_message.Message):
         memory_bytes: _builtins.int = ...,
         id: _builtins.str = ...,
         seconds: _builtins.float = ...,
+        share: _model_pb2.Share | None = ...,
+        paged_bytes: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["share", b"share"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "memory_bytes", b"memory_bytes", "node", b"node", "seconds", b"seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "memory_bytes", b"memory_bytes", "node", b"node", "paged_bytes", b"paged_bytes", "seconds", b"seconds", "share", b"share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

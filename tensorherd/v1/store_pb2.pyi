@@ -199,12 +199,17 @@ class Member(_message.Message):
     ADDRESS_FIELD_NUMBER: _builtins.int
     ZONE_FIELD_NUMBER: _builtins.int
     WEIGHT_FIELD_NUMBER: _builtins.int
+    OTHER_HOSTS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     address: _builtins.str
     zone: _builtins.str
     weight: _builtins.int
     """Its share of the copies follows this. 0 without the role `store`."""
+    @_builtins.property
+    def other_hosts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Hosts besides that of `address`, with the same port."""
+
     def __init__(
         self,
         *,
@@ -213,10 +218,11 @@ class Member(_message.Message):
         address: _builtins.str = ...,
         zone: _builtins.str = ...,
         weight: _builtins.int = ...,
+        other_hosts: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "name", b"name", "weight", b"weight", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "id", b"id", "name", b"name", "other_hosts", b"other_hosts", "weight", b"weight", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -57,6 +57,11 @@ class StoreStub(object):
                 request_serializer=tensorherd_dot_v1_dot_store__pb2.PutRequest.SerializeToString,
                 response_deserializer=tensorherd_dot_v1_dot_store__pb2.PutReply.FromString,
                 _registered_method=True)
+        self.Keep = channel.unary_unary(
+                '/tensorherd.v1.Store/Keep',
+                request_serializer=tensorherd_dot_v1_dot_store__pb2.PutRequest.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_store__pb2.PutReply.FromString,
+                _registered_method=True)
         self.Fill = channel.unary_stream(
                 '/tensorherd.v1.Store/Fill',
                 request_serializer=tensorherd_dot_v1_dot_store__pb2.FillRequest.SerializeToString,
@@ -101,6 +106,13 @@ class StoreServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Keep(self, request, context):
+        """Caches a chunk that one of this worker's own shards has converted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Fill(self, request, context):
         """Fetches a whole model. Coordinators only.
         """
@@ -135,6 +147,11 @@ def add_StoreServicer_to_server(servicer, server):
             ),
             'Put': grpc.unary_unary_rpc_method_handler(
                     servicer.Put,
+                    request_deserializer=tensorherd_dot_v1_dot_store__pb2.PutRequest.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_store__pb2.PutReply.SerializeToString,
+            ),
+            'Keep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Keep,
                     request_deserializer=tensorherd_dot_v1_dot_store__pb2.PutRequest.FromString,
                     response_serializer=tensorherd_dot_v1_dot_store__pb2.PutReply.SerializeToString,
             ),
@@ -256,6 +273,33 @@ class Store(object):
             request,
             target,
             '/tensorherd.v1.Store/Put',
+            tensorherd_dot_v1_dot_store__pb2.PutRequest.SerializeToString,
+            tensorherd_dot_v1_dot_store__pb2.PutReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Keep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Store/Keep',
             tensorherd_dot_v1_dot_store__pb2.PutRequest.SerializeToString,
             tensorherd_dot_v1_dot_store__pb2.PutReply.FromString,
             options,

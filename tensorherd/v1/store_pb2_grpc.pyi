@@ -43,6 +43,8 @@ class StoreStub:
     """One chunk of a model, which this worker fetches if it must."""
     Put: _grpc.UnaryUnaryMultiCallable[_store_pb2.PutRequest, _store_pb2.PutReply]
     """Takes one chunk of a version that is being written. Operators only."""
+    Keep: _grpc.UnaryUnaryMultiCallable[_store_pb2.PutRequest, _store_pb2.PutReply]
+    """Caches a chunk that one of this worker's own shards has converted."""
     Fill: _grpc.UnaryStreamMultiCallable[_store_pb2.FillRequest, _store_pb2.FillProgress]
     """Fetches a whole model. Coordinators only."""
     Stats: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _store_pb2.StoreStats]
@@ -61,6 +63,8 @@ class StoreAsyncStub(StoreStub):
     """One chunk of a model, which this worker fetches if it must."""
     Put: _aio.UnaryUnaryMultiCallable[_store_pb2.PutRequest, _store_pb2.PutReply]  # type: ignore[assignment]
     """Takes one chunk of a version that is being written. Operators only."""
+    Keep: _aio.UnaryUnaryMultiCallable[_store_pb2.PutRequest, _store_pb2.PutReply]  # type: ignore[assignment]
+    """Caches a chunk that one of this worker's own shards has converted."""
     Fill: _aio.UnaryStreamMultiCallable[_store_pb2.FillRequest, _store_pb2.FillProgress]  # type: ignore[assignment]
     """Fetches a whole model. Coordinators only."""
     Stats: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _store_pb2.StoreStats]  # type: ignore[assignment]
@@ -100,6 +104,14 @@ class StoreServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_store_pb2.PutReply, _abc.Awaitable[_store_pb2.PutReply]]:
         """Takes one chunk of a version that is being written. Operators only."""
+
+    @_abc_1.abstractmethod
+    def Keep(
+        self,
+        request: _store_pb2.PutRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_store_pb2.PutReply, _abc.Awaitable[_store_pb2.PutReply]]:
+        """Caches a chunk that one of this worker's own shards has converted."""
 
     @_abc_1.abstractmethod
     def Fill(

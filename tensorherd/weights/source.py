@@ -1,11 +1,12 @@
 """The one interface through which models are read."""
 
 import contextlib
+import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -52,6 +53,16 @@ class Source(Protocol):
     def read_file(self, name: str) -> bytes: ...
 
 
+class _Piece(NamedTuple):
+    """What one part holds of a range."""
+
+    name: str
+    start: int
+    stop: int
+    place: NDArray[np.uint8]
+    completes: NDArray[np.uint8] | None
+
+
 def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Generator[R, None, None]:
     """Like `map`, with a bounded number of calls running ahead."""
     pool, running = ThreadPoolExecutor(threads, "ahead"), deque[Future[R]]()
@@ -77,23 +88,35 @@ def read_parts(source: Source, names: Iterable[str]) -> Generator[Bytes, None, N
     return ahead(lambda span: source.read(*span), spans(source, names), PARTS_AHEAD)
 
 
+def read_ranges(
+    source: Source, ranges: Iterable[tuple[str, int, int]], on_bytes: Callable[[int], None] = lambda _: None
+) -> Generator[memoryview, None, None]:
+    """Yield ranges of tensors in order. A part that holds several neighbours is read once."""
+
+    def pieces() -> Iterator[_Piece]:
+        for name, start, stop in ranges:
+            whole = np.empty(stop - start, np.uint8)
+            bounds = [start, *range((start // PART_BYTES + 1) * PART_BYTES, stop, PART_BYTES), stop]
+            for first, end in itertools.pairwise(bounds):
+                yield _Piece(name, first, end, whole[first - start : end - start], whole if end == stop else None)
+
+    def fill(part: list[_Piece]) -> list[_Piece]:
+        start, stop = min(each.start for each in part), max(each.stop for each in part)
+        data = np.frombuffer(source.read(part[0].name, start, stop), np.uint8)
+        for piece in part:
+            piece.place[:] = data[piece.start - start : piece.stop - start]  # numpy lets the GIL go.
+        return part
+
+    parts = (list(part) for _, part in itertools.groupby(pieces(), lambda it: (it.name, it.start // PART_BYTES)))
+    with contextlib.closing(ahead(fill, parts, PARTS_AHEAD)) as filled:
+        for piece in itertools.chain.from_iterable(filled):
+            on_bytes(piece.stop - piece.start)
+            if piece.completes is not None:
+                yield memoryview(piece.completes.data)
+
+
 def read_tensors(
-    source: Source, names: Sequence[str], on_bytes: Callable[[int], None] = lambda _: None
+    source: Source, names: Iterable[str], on_bytes: Callable[[int], None] = lambda _: None
 ) -> Iterator[memoryview]:
     """Yield whole tensors in order."""
-
-    def parts() -> Iterator[tuple[NDArray[np.uint8], str, int, int]]:
-        for name in names:
-            whole = np.empty(source.tensors[name].size, np.uint8)
-            yield from ((whole, *span) for span in list(spans(source, [name])) or [(name, 0, 0)])
-
-    def fill(part: tuple[NDArray[np.uint8], str, int, int]) -> tuple[NDArray[np.uint8], int, int]:
-        whole, name, start, stop = part
-        whole[start:stop] = np.frombuffer(source.read(name, start, stop), np.uint8)  # numpy lets the GIL go.
-        return whole, start, stop
-
-    with contextlib.closing(ahead(fill, parts(), PARTS_AHEAD)) as filled:
-        for whole, start, stop in filled:
-            on_bytes(stop - start)
-            if stop == len(whole):
-                yield memoryview(whole.data)
+    return read_ranges(source, ((name, 0, source.tensors[name].size) for name in names), on_bytes)

@@ -23,15 +23,15 @@ class Dialer:
         self, caller: str, settings: DaemonSettings, credentials: Callable[[], Credentials], changed: Callable[[], None]
     ) -> None:
         self._caller, self._settings, self._credentials, self._changed = caller, settings, credentials, changed
-        self._peer, self._moved = Peer(), asyncio.Event()
+        self.peer, self._moved = Peer(), asyncio.Event()
         self.connected = False
         self.problem: TensorherdError | None = None
         """Set once one address has failed for the whole of `connect_timeout`."""
 
     def aim(self, peer: Peer) -> None:
         """An address that the coordinator has not learnt again yet is no reason to drop the one that works."""
-        if peer != self._peer and (peer.address or peer.shard != self._peer.shard):
-            self._peer = peer
+        if peer != self.peer and (peer.address or peer.shard != self.peer.shard):
+            self.peer = peer
             self.connected, self.problem = False, None
             self._moved.set()
 
@@ -39,8 +39,8 @@ class Dialer:
         while True:
             self._moved.clear()
             self._report(False, None)
-            if self._peer.address:
-                await run_together(self._moved.wait(), self._hold(self._peer, open_stream))
+            if self.peer.address:
+                await run_together(self._moved.wait(), self._hold(self.peer, open_stream))
             await self._moved.wait()
 
     async def _hold(self, peer: Peer, open_stream: Opener) -> None:

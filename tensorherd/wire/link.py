@@ -22,6 +22,7 @@ FRAME_BYTES = 2**20
 MAX_PARCEL_BYTES = 2**30
 TIMED_BYTES = 2**17
 """Frames of this size or more are timed. Smaller ones would measure latency, or a shaper's burst."""
+PROBES, PROBE_BYTES = 3, 2 * TIMED_BYTES
 
 
 class Stream:
@@ -56,20 +57,36 @@ class Link:
     def __init__(self, channel: grpc.aio.Channel, purpose: str, peer: str) -> None:
         self._stream = Stream(LinkStub(channel).Open(metadata=((PURPOSE_KEY, purpose),)), peer)
         self._timed: deque[tuple[float, int]] = deque()
-        self._rates: deque[float] = deque(maxlen=16)
+        self._samples: deque[tuple[int, float]] = deque(maxlen=16)
         self._round_trip = math.inf
 
     @property
     def rate(self) -> float:
         """Bytes a second. A busy receiver only ever makes a link look slower, so the best recent sample counts."""
-        return max(self._rates, default=math.inf)
+        rates = (size / max(seconds - self._round_trip, 1e-6) for size, seconds in self._samples)
+        return max(rates, default=math.inf)
+
+    @property
+    def latency(self) -> float:
+        """Seconds one way."""
+        return self._round_trip / 2
 
     async def open(self, timeout: float) -> None:
         await self._stream.accepted(timeout)
-        for size in (0, 0, 0, 2 * TIMED_BYTES, 2 * TIMED_BYTES, 2 * TIMED_BYTES):
-            await self._write(Frame(data=os.urandom(size), timed=True, filler=True))
-            await self._take_receipt()
-        self._rates.popleft()  # The first may have passed in a shaper's burst.
+        await self.ping(3)
+
+    async def measure(self) -> None:
+        for _ in range(PROBES):
+            await self._time(PROBE_BYTES)
+        self._samples.popleft()  # The first may have passed in a shaper's burst.
+
+    async def ping(self, count: int) -> None:
+        for _ in range(count):
+            await self._time(0)
+
+    async def _time(self, size: int) -> None:
+        await self._write(Frame(data=os.urandom(size), timed=True, filler=True))
+        await self._take_receipt()
 
     async def send(self, parcel: Parcel) -> None:
         data = parcel.SerializeToString()
@@ -93,7 +110,7 @@ class Link:
         seconds = time.perf_counter() - sent
         self._round_trip = min(self._round_trip, seconds)
         if size >= TIMED_BYTES:
-            self._rates.append(size / max(seconds - self._round_trip, 1e-6))
+            self._samples.append((size, seconds))
 
 
 async def receive(frames: AsyncIterator[Frame], deliver: Callable[[Parcel], None]) -> AsyncIterator[Receipt]:

@@ -14,7 +14,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tensorherd.errors import ConfigError, TensorherdError
+from tensorherd.errors import ConfigError, HangingUp, TensorherdError
 from tensorherd.settings import DaemonSettings
 from tensorherd.tasks import run_together
 from tensorherd.units import Address
@@ -119,7 +119,8 @@ async def _reporting(path: str, context: Context) -> AsyncIterator[None]:
             log.exception("%s failed", path)
             error = TensorherdError(f"internal error ({type(error).__name__}); see the daemon's log")
         message = to_message(error)
-        await context.abort(grpc.StatusCode[error.status], message.message, ((KIND_KEY, message.kind),))
+        trailers = () if isinstance(error, HangingUp) else ((KIND_KEY, message.kind),)
+        await context.abort(grpc.StatusCode[error.status], message.message, trailers)
 
 
 class Server:

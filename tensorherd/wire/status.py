@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from tensorherd.errors import Disconnected, InvalidRequest, TensorherdError, Unavailable, named
+from tensorherd.errors import Disconnected, HangingUp, InvalidRequest, TensorherdError, Unavailable, named
 from tensorherd.v1.model_pb2 import Error
 
 KIND_KEY = "tensorherd-error"
@@ -18,7 +18,9 @@ MAX_MESSAGE_CHARACTERS = 2000
 
 def to_message(error: TensorherdError) -> Error:
     text = str(error).encode(errors="backslashreplace")[:MAX_MESSAGE_CHARACTERS].decode(errors="ignore")
-    return Error(kind=(Unavailable if isinstance(error, Disconnected) else type(error)).__name__, message=text)
+    return Error(
+        kind=(Unavailable if isinstance(error, Disconnected | HangingUp) else type(error)).__name__, message=text
+    )
 
 
 def from_message(error: Error) -> TensorherdError:

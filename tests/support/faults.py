@@ -28,11 +28,21 @@ tripwire = Codec(lambda data, *rest: planes.compress(trip(data), *rest), lambda 
 
 def last_by_name(replica):
     return -int(replica.nodes[0][-1])
+
+def last_first(device, taken):
+    return -int(device.node_name[-1])
+
+def one_and_the_rest(model, devices):
+    return [range(1), f"1-{len(model.layers) - 1}@{devices[0].node_name}"]
 """
 ENTRY_POINTS = """[tensorherd.codecs]
 tripwire = plugins:tripwire
 [tensorherd.balancers]
 last-by-name = plugins:last_by_name
+[tensorherd.placements]
+last-first = plugins:last_first
+[tensorherd.cutters]
+one-and-the-rest = plugins:one_and_the_rest
 """
 
 

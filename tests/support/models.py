@@ -2,7 +2,9 @@
 
 import functools
 import random
+from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -85,3 +87,16 @@ def greedy(folder, prompt, count):
 def random_prompts(lengths, seed=0):
     chance = random.Random(seed)
     return [[chance.randrange(3, VOCABULARY) for _ in range(length)] for length in lengths]
+
+
+def assert_says_what_transformers_says(model, folder, prompts, counts=None):
+    counts = counts or [4 + at % 7 for at in range(len(prompts))]
+
+    def check(prompt, count):
+        out = model.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True, logprobs=True)
+        return out.token_ids, pytest.approx(out.logprobs, abs=1e-3)
+
+    expected = [greedy(folder, prompt, count) for prompt, count in zip(prompts, counts, strict=True)]
+    assert check(prompts[-1], counts[-1]) == expected[-1]
+    with ThreadPoolExecutor(len(prompts)) as pool:
+        assert list(pool.map(check, prompts, counts)) == expected

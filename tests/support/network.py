@@ -19,8 +19,12 @@ def namespaces_work():
 class Network:
     """Host 0 is this process's side of the bridge. The addresses are from the range set aside for benchmarks."""
 
-    def __init__(self, hosts):
-        self._tag, self._subnet, self._hosts = f"th{secrets.token_hex(3)}", f"198.18.{secrets.randbelow(250)}", hosts
+    def __init__(self, hosts, block=18):
+        self._tag, self._subnet, self._hosts = (
+            f"th{secrets.token_hex(3)}",
+            f"198.{block}.{secrets.randbelow(250)}",
+            hosts,
+        )
 
     def __enter__(self):
         try:
@@ -51,6 +55,14 @@ class Network:
 
     def launcher(self, host):
         return ["ip", "netns", "exec", self._name(host)]
+
+    def attach(self, host, other):
+        """Give the host a second interface, on the `other` network's bridge, with that network's address for it."""
+        name, outside = self._name(host), other._name(host)
+        _run(f"ip link add {outside} type veth peer name eth1 netns {name}")
+        _run(f"ip link set {outside} master {other._tag} up")
+        _run(f"ip -n {name} address add {other.address(host)}/24 dev eth1")
+        _run(f"ip -n {name} link set eth1 up")
 
     def partition(self, host, *others):
         """Silently drop what passes between `host` and the others."""

@@ -1,6 +1,8 @@
 """A worker's processes, seen from outside."""
 
 import contextlib
+import re
+from pathlib import Path
 
 import psutil
 
@@ -24,3 +26,13 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def shard_peak(daemon):
+    """The most that its one shard has had resident, less the pages that it shares with the warm process."""
+    [process] = shard_processes(daemon)
+    peak, now = (
+        re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text()),
+        process.memory_full_info(),
+    )
+    return int(peak[1]) * 1024 - (now.rss - now.uss)

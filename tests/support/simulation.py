@@ -12,9 +12,9 @@ import numpy as np
 
 from tensorherd.coordinator.assignments import assignments
 from tensorherd.coordinator.faults import observe
-from tensorherd.coordinator.moves import Move
-from tensorherd.coordinator.reconciler import Goal, Plan, reconcile, roster
-from tensorherd.coordinator.state import ClusterState, Route
+from tensorherd.coordinator.moves import Move, conclude
+from tensorherd.coordinator.reconciler import Plan, reconcile
+from tensorherd.coordinator.state import ClusterState, Route, stages_of
 from tensorherd.coordinator.views import condition
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.specs import DeploymentSpec
@@ -34,6 +34,7 @@ class Worker:
     gibibytes: float
     speed: float = 1
     standby: bool = False
+    share: float = 1
     up: bool = True
     heard: bool = True
     """False while it is frozen, or cut off from the coordinator."""
@@ -123,7 +124,8 @@ class Simulation:
         for name, worker in self.workers.items():
             if worker.up and worker.heard:
                 size = int(worker.gibibytes * GIB)
-                speeds = {"bandwidth": 20e9 * worker.speed, "flops": 1e11 * worker.speed}
+                speed = worker.speed * worker.share
+                speeds = {"bandwidth": 20e9 * speed, "flops": 1e11 * speed, "share": worker.share}
                 device = Device(name="cpu", description=name, memory_bytes=size, available_bytes=size, **speeds)
                 shards = {key: self._report(worker, *shard) for key, shard in worker.shards.items()}
                 flags = {"standby": worker.standby, "stopping": worker.stopping, "roles": ["serve"]}
@@ -140,10 +142,12 @@ class Simulation:
         if self.now - since < LOAD_SECONDS:
             return ShardReport(state="loading", port=7452)
         worker.cached |= set(range(assignment.first_layer, assignment.end_layer))
-        if assignment.stages > 1 and frozenset([worker.name, assignment.next.id]) in self.cuts:
-            return ShardReport(state="failed", port=7452, loaded=True, unreachable=True, error=Error(message="cut off"))
-        following = self.workers.get(assignment.next.id)
-        linked = assignment.stages == 1 or (following and assignment.next.shard in following.shards)
+        peers = [*assignment.ranks, *[assignment.next] * (assignment.stages > 1 and not assignment.share.rank)]
+        if cut := next((peer.shard for peer in peers if frozenset([worker.name, peer.id]) in self.cuts), None):
+            return ShardReport(state="failed", port=7452, loaded=True, unreachable=cut, error=Error(message="cut off"))
+        linked = len(assignment.ranks) == assignment.share.ranks and all(
+            peer.id in self.workers and peer.shard in self.workers[peer.id].shards for peer in peers
+        )
         return ShardReport(state="ready" if linked else "loading", port=7452, loaded=True)
 
     def _decide(self):
@@ -152,14 +156,11 @@ class Simulation:
             observe(self.state, self.now)
             edit = step = reconcile(self.state, deployment, self.now)
             if isinstance(step, Plan):
-                if step.goal is Goal.IMPROVE:
-                    deployment.considered[step.replica] = roster(self.state, deployment, self.now)
                 units = np.arange(len(deployment.record.wanted.profile.layers) + 2)
                 held = {key: np.isin(units, list(each.cached)) * 1.0 for key, each in self.workers.items()}
                 outcome = Move(self.state, deployment, step, held, self.now).work_out()
                 edit, self.asked_for_worker = outcome.edit, self.asked_for_worker or outcome.wants_worker
-                deployment.setbacks.pop(step.replica, None)
-                deployment.setbacks |= {step.replica: outcome.setback} if outcome.setback else {}
+                conclude(deployment, step, outcome)
             if edit:
                 self.store(f"deployment/{name}", edit.record)
                 self.events.append((self.now, edit.event))
@@ -179,9 +180,13 @@ class Simulation:
                 self.deliver(worker, assignment)
                 self.sent.append((worker, assignment))
         for deployment, placement in self.state.placements():
-            ends = [0, *(shard.end_layer for shard in placement.shards)]
-            assert [shard.first_layer for shard in placement.shards] == ends[:-1]
-            assert ends[-1] == len(deployment.revision(placement).profile.layers)
+            profile, stages = deployment.revision(placement).profile, stages_of(placement)
+            ends = [0, *(ranks[0].end_layer for ranks in stages)]
+            assert [ranks[0].first_layer for ranks in stages] == ends[:-1] and ends[-1] == len(profile.layers)
+            for shares in ([shard.share for shard in ranks] for ranks in stages if len(ranks) > 1):
+                bounds = [(0, 0), *((share.end_head, share.end_part) for share in shares)]
+                assert [(share.first_head, share.first_part) for share in shares] == bounds[:-1]
+                assert bounds[-1] == (profile.splitting.heads, profile.splitting.parts)
 
 
 def history(seed):
@@ -194,9 +199,10 @@ def history(seed):
     workers = [Worker(f"w{at}", size * share + 0.6, chance.choice([1, 1, 3])) for at, share in enumerate(shares)]
     budgets, sim = [each.gibibytes for each in workers], Simulation(workers)
     options = {"recovery": chance.choice(["redistribute"] * 3 + ["restart", "scale-out"]), "replicas": replicas}
-    sim.deploy(model_profile(layers, 2, int(parameters)), stages=chance.choice([None, count]), **options)
+    cut = chance.choice([{}, {"stages": count}, {"stages": count}, {"goal": "throughput"}])
+    sim.deploy(model_profile(layers, 2, int(parameters), heads=chance.choice([1, 4])), **cut, **options)
     if chance.random() < 0.3:
-        sim.deploy(model_profile(6, 1, 10**6), name="small")
+        sim.deploy(model_profile(6, 1, 10**6), name="small", loading=chance.choice(["eager", "lazy"]))
     served = [name for name, each in sim.state.deployments.items() if each.record.served]
     assert "m" in served, sim.condition()
 
@@ -235,7 +241,9 @@ def history(seed):
     sim.run(8)
     settled = len(sim.events)
     sim.run(10**5, 5 * 10**4)
-    assert [sim.condition(name) for name in served] == [("ready", "")] * len(served), "it did not converge"
+    assert sim.condition() == ("ready", "") and {sim.condition(name)[0] for name in served} == {"ready"}, (
+        "it did not converge"
+    )
     assert sim.events[settled:] == [], "it flaps"
     done = ("placed again", "has moved", "swapped in place", "is updated", "rolled back to")
     return (

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from tensorherd.collectives.group import Group
 from tensorherd.errors import UnsupportedModel
 from tensorherd.worker.engine.backend import AttentionShape, Pages
 from tensorherd.worker.engine.batch import Batch
@@ -28,9 +29,12 @@ class Run:
     batch: Batch
     pages: dict[int, list[Pages]] | None
     """For each layer, one for each call of attention. Without them, the pass only takes notes."""
+    group: Group | None = None
+    """The stage's tensor ranks."""
     layer: int = 0
     calls: int = 0
     shapes: dict[int, list[AttentionShape]] = field(default_factory=lambda: defaultdict(list))
+    kv_heads: dict[torch.nn.Module, int] = field(default_factory=dict)
 
 
 current_run: ContextVar[Run] = ContextVar("current_run")
@@ -82,6 +86,7 @@ def _attention(
             raise UnsupportedModel("its attention does not take one query, key and value for each token")
         window = attention_mask.window() if isinstance(attention_mask, MaskRule) else sliding_window or 0
         run.shapes[run.layer].append(AttentionShape(key.shape[1], key.shape[3], value.shape[3], window))
+        run.kv_heads[module] = key.shape[1]
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
     pages = run.pages[run.layer][run.calls]
     run.calls += 1

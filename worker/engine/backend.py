@@ -1,11 +1,18 @@
 """What differs between devices: how a matrix is kept and multiplied, and how the KV cache is."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import torch
 
 from tensorherd.worker.engine.batch import Batch
+from tensorherd.worker.engine.quantising import Form, Quantised
+
+ROW_BLOCK = 32
+"""A matrix is filled from multiples of this."""
+Take = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
+"""Gives zeroed memory."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,9 @@ class AttentionShape:
 
 
 class Matrix(Protocol):
+    def fill(self, first: int, rows: torch.Tensor | Quantised) -> None:
+        """Take [count, inputs] as the outputs from `first` on."""
+
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None, live: torch.Tensor | None = None) -> torch.Tensor:
         """x [..., inputs] to [..., outputs]. Rows from `live[0]` on are padding."""
 
@@ -49,7 +59,7 @@ class Backend(Protocol):
     records: bool
     """Whether steps are recorded and replayed."""
 
-    def matrix(self, weight: torch.Tensor) -> Matrix:
-        """Take [outputs, inputs], in the checkpoint's dtype."""
+    def matrix(self, outputs: int, inputs: int, form: Form, take: Take | None = None) -> Matrix:
+        """An empty one for weights of that form, in the device's memory or in what `take` gives."""
 
     def pages(self, shape: AttentionShape, count: int) -> Pages: ...

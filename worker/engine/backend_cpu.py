@@ -1,29 +1,40 @@
 """float32 on a CPU, through our own kernels. Weights keep the width that the checkpoint gave them."""
 
+import functools
+
 import torch
 
 from tensorherd.specs import PAGE_TOKENS
-from tensorherd.worker.engine.backend import AttentionShape
+from tensorherd.worker.engine.backend import AttentionShape, Take
 from tensorherd.worker.engine.batch import Batch
-from tensorherd.worker.engine.kernels import attention, matmul
+from tensorherd.worker.engine.kernels import attention, matmul, panels
+from tensorherd.worker.engine.kernels.panels import COLUMNS
 from tensorherd.worker.engine.memory import Slabs, reserve
+from tensorherd.worker.engine.quantising import Form, Quantised
 from tensorherd.worker.engine.tape import native, opaque
 
 _EVERY_ROW = torch.tensor([2**62])
 
 
-def packed_dtype(stored: torch.dtype) -> torch.dtype:
-    return stored if stored in matmul.FORMATS else torch.float32
+def packed_dtype(stored: str) -> str:
+    return stored if stored in panels.FORMATS else "float32"
 
 
 class PackedMatrix:
-    def __init__(self, weight: torch.Tensor, slabs: Slabs) -> None:
-        weight = weight.to(packed_dtype(weight.dtype))
-        self._outputs, self._inputs = weight.shape
-        self._panels = slabs.take((-(-self._outputs // matmul.COLUMNS), self._inputs, matmul.COLUMNS), weight.dtype)
-        self._order = matmul.column_order(weight.dtype)
-        self._no_bias = torch.zeros(len(self._panels) * matmul.COLUMNS)
-        matmul.pack(weight, self._panels)
+    def __init__(self, outputs: int, inputs: int, form: Form, take: Take) -> None:
+        self._outputs, self._inputs, self._form = outputs, inputs, Form(packed_dtype(form.name), form.group)
+        count, name = -(-outputs // COLUMNS), self._form.name
+        dtype = torch.uint8 if form.group else getattr(torch, name)
+        self._panels = take((count, inputs, panels.LINE_BYTES[panels.FORMATS.index(name)] // dtype.itemsize), dtype)
+        self._scales = take((count, -(-inputs // form.group), COLUMNS), torch.int32) if form.group else None
+        self._no_bias = _zeros_for(count * COLUMNS)
+
+    def fill(self, first: int, rows: torch.Tensor | Quantised) -> None:
+        values = rows.levels if isinstance(rows, Quantised) else rows
+        own = slice(first // COLUMNS, -(-(first + len(values)) // COLUMNS))
+        panels.pack(values, self._panels[own], self._form.name)
+        if isinstance(rows, Quantised) and self._scales is not None:
+            panels.pack(rows.scales, self._scales[own], "int32")
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None, live: torch.Tensor | None = None) -> torch.Tensor:
         if x.dtype != torch.float32 or x.shape[-1] != self._inputs:
@@ -32,13 +43,22 @@ class PackedMatrix:
             bias = torch.cat([bias, self._no_bias[len(bias) :]])
         out = torch.empty((*x.shape[:-1], self._outputs), dtype=torch.float32)
         operands = (self._no_bias if bias is None else bias, _EVERY_ROW if live is None else live)
-        return native(matmul.encode, out, x.contiguous(), self._panels, *operands)
+        weights = (self._form.name, self._panels, self._scales, self._form.group)
+        return native(matmul.encode, out, x.contiguous(), *operands, *weights)
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
         return opaque(self._gather, torch.empty((*indices.shape, self._inputs), dtype=torch.float32), indices)
 
     def _gather(self, out: torch.Tensor, indices: torch.Tensor) -> None:
-        out.copy_(self._panels[indices // matmul.COLUMNS, :, self._order[indices % matmul.COLUMNS]])
+        rows = panels.unpack(self._panels, indices, self._form.name)
+        if self._scales is not None:
+            rows = Quantised(self._form, rows, panels.unpack(self._scales, indices, "int32")).widened()
+        out.copy_(rows)
+
+
+@functools.cache
+def _zeros_for(outputs: int) -> torch.Tensor:
+    return torch.zeros(outputs)
 
 
 def padded_value_size(size: int) -> int:
@@ -77,8 +97,8 @@ class CpuBackend:
     def __init__(self) -> None:
         self._slabs = Slabs()
 
-    def matrix(self, weight: torch.Tensor) -> PackedMatrix:
-        return PackedMatrix(weight, self._slabs)
+    def matrix(self, outputs: int, inputs: int, form: Form, take: Take | None = None) -> PackedMatrix:
+        return PackedMatrix(outputs, inputs, form, take or self._slabs.take)
 
     def pages(self, shape: AttentionShape, count: int) -> KernelPages:
         return KernelPages(shape, count)

@@ -7,25 +7,49 @@ from typing import cast
 import torch
 from torch.nn import functional
 
-from tensorherd.specs import GATHERED_TOKENS, PAGE_TOKENS
-from tensorherd.worker.engine.backend import AttentionShape
+from tensorherd.specs import GATHERED_TOKENS, PAGE_TOKENS, WIDENED_VALUES
+from tensorherd.worker.engine.backend import AttentionShape, Take
 from tensorherd.worker.engine.batch import Batch
+from tensorherd.worker.engine.quantising import Form, Quantised, paired, unpaired
 
 MAX_PAIRS = 2**19
 """Of queries and keys in one product, which bounds the scores that exist at once."""
 
 
 class TorchMatrix:
-    def __init__(self, weight: torch.Tensor) -> None:
-        self._weight = weight
+    """Its tensors may lie on the host, and are then copied to the device for each product."""
+
+    def __init__(self, outputs: int, inputs: int, form: Form, dtype: torch.dtype, take: Take) -> None:
+        self._inputs, self._form, self._dtype = inputs, form, dtype
+        width = -(-inputs // 2) if form.name == "int4" else inputs
+        self._values = take((outputs, width), torch.uint8 if form.group else dtype)
+        self._scales = take((outputs, -(-inputs // form.group)), torch.int32) if form.group else None
+
+    def fill(self, first: int, rows: torch.Tensor | Quantised) -> None:
+        if isinstance(rows, Quantised):
+            assert self._scales is not None
+            self._scales[first : first + len(rows.scales)] = rows.scales
+            rows = paired(rows.levels) if self._form.name == "int4" else rows.levels
+        self._values[first : first + len(rows)] = rows
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None, live: torch.Tensor | None = None) -> torch.Tensor:
-        return functional.linear(
-            x.to(self._weight.dtype), self._weight, bias if bias is None else bias.to(self._weight)
-        )
+        x, bias = x.to(self._dtype), bias if bias is None else bias.to(self._dtype)
+        if self._scales is None:
+            return functional.linear(x, self._values.to(x.device), bias)
+        step = max(WIDENED_VALUES // self._inputs, 1)
+        blocks = (self._widened(slice(at, at + step), x.device) for at in range(0, len(self._values), step))
+        out = torch.cat([functional.linear(x, block) for block in blocks], dim=-1)
+        return out if bias is None else out + bias
 
     def rows(self, indices: torch.Tensor) -> torch.Tensor:
-        return functional.embedding(indices, self._weight)
+        return self._widened(indices.to(self._values.device), indices.device)
+
+    def _widened(self, rows: slice | torch.Tensor, device: torch.device) -> torch.Tensor:
+        values = self._values[rows].to(device)
+        if self._scales is None:
+            return values
+        levels = unpaired(values, self._inputs) if self._form.name == "int4" else values
+        return Quantised(self._form, levels, self._scales[rows].to(device)).widened(self._dtype)
 
 
 @dataclass(frozen=True)
@@ -117,8 +141,11 @@ class TorchBackend:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
 
-    def matrix(self, weight: torch.Tensor) -> TorchMatrix:
-        return TorchMatrix(weight.to(self.device, self.dtype))
+    def matrix(self, outputs: int, inputs: int, form: Form, take: Take | None = None) -> TorchMatrix:
+        return TorchMatrix(outputs, inputs, form, self.dtype, take or self._take)
 
     def pages(self, shape: AttentionShape, count: int) -> TorchPages:
         return TorchPages(shape, count, self.device, self.dtype)
+
+    def _take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype, device=self.device)

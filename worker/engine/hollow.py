@@ -81,7 +81,28 @@ class HollowModel:
             filler = torch.nan if name in self.slots else 0
             self.assign(name, torch.full((), filler, dtype=self.dtype_of(name), device=device).expand(tensor.shape))
         self.module.get_output_embeddings().is_head = True
-        self.needs = self._survey()
+        self.biases = {
+            bias: slot
+            for name, slot in self.slots.items()
+            if (bias := f"{name.removesuffix('weight')}bias" if name.endswith(".weight") else f"{name}_bias")
+            in self.expected
+        }
+        self._recurrences = [separate_recurrences(layer, self.module.config) for layer in self.layers]
+        for index, layer in enumerate(self.layers):
+            layer.register_forward_pre_hook(functools.partial(_enter_layer, index))
+        self.kv_heads = self.survey()
+        """Of each module that attends, before any is split."""
+
+    def in_layers(self, name: str) -> bool:
+        return name.startswith(f"{self._names[self.layers]}.")
+
+    @functools.cached_property
+    def routers(self) -> set[str]:
+        """The matrices beside experts that have an output for each."""
+        experts = {
+            name.rsplit(".", 2)[0]: len(self.expected[name]) for name in self.slots if self.expected[name].ndim == 3
+        }
+        return {name for name, slot in self.slots.items() if experts.get(name.rsplit(".", 2)[0]) == slot.outputs}
 
     def dtype_of(self, name: str) -> torch.dtype:
         """What a tensor is computed in. Some models keep a few in float32 at any precision."""
@@ -125,13 +146,11 @@ class HollowModel:
             module._is_hf_initialized = all(buffer.is_meta for buffer in module.buffers(recurse=False))
         self.module.initialize_weights()
 
-    def _survey(self) -> list[LayerNeeds]:
+    def survey(self) -> dict[nn.Module, int]:
+        """Find each layer's `needs`, and return the KV heads of each module that attends."""
         batch = Batch(Limits(_SURVEY_TOKENS, 1, _SURVEY_TOKENS, _SURVEY_TOKENS))
         batch.fill(Step(token_ids=[0] * _SURVEY_TOKENS, segments=[Segment(count=_SURVEY_TOKENS, pages=[0])]))
-        run, cuts = Run(batch, pages=None), []
-        recurrences = [separate_recurrences(layer, self.module.config) for layer in self.layers]
-        for index, layer in enumerate(self.layers):
-            layer.register_forward_pre_hook(functools.partial(_enter_layer, index))
+        run, cuts, recurrences = Run(batch, pages=None), [], self._recurrences
         hooks = [
             each.register_forward_hook(lambda _, __, out: cuts.append((run.layer, Cut(out)))) for each in self.layers
         ]
@@ -147,10 +166,11 @@ class HollowModel:
             raise UnsupportedModel("its layers do not run once each, in order")
         if not run.shapes and not any(recurrences):
             raise UnsupportedModel("its attention does not go through transformers' attention interface")
-        return [
+        self.needs = [
             LayerNeeds(tuple(run.shapes[index]), sum(each.state_bytes for each in recurrences[index]), cut)
             for index, cut in cuts
         ]
+        return run.kv_heads
 
 
 def _enter_layer(index: int, *_: object) -> None:

@@ -1,132 +1,200 @@
-"""Matches a checkpoint's tensors to a model's by transformers' own conversion rules, and loads some of them."""
+"""Fills a stage's tensors. Matrices go block by block, so none exists twice, and a rank reads only its own rows."""
 
-import copy
+import functools
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Protocol
 
 import torch
-from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
-from tensorherd.errors import BadData
-from tensorherd.weights.source import Source, read_tensors
+from tensorherd.specs import QUANTISED_GROUP
+from tensorherd.weights.source import PARTS_AHEAD, Source, ahead, read_ranges
+from tensorherd.wire.codecs import Bytes
 from tensorherd.wire.tensors import from_bytes
-from tensorherd.worker.engine.backend import Backend, Matrix
+from tensorherd.worker.engine import quantising
+from tensorherd.worker.engine.backend import ROW_BLOCK, Backend, Matrix
 from tensorherd.worker.engine.hollow import HollowModel
+from tensorherd.worker.engine.paging import Pager
+from tensorherd.worker.engine.quantising import Form, Quantised
+from tensorherd.worker.engine.recipes import Recipe, Recipes
+from tensorherd.worker.engine.slots import Slot
+
+BLOCK_VALUES = 2**20
+Span = tuple[str, int, int]
+"""Bytes of a stored tensor."""
+
+
+class Conversions(Protocol):
+    """A cache of what has been quantised from this model."""
+
+    def get(self, name: str) -> Bytes | None: ...
+
+    def put(self, name: str, data: bytes) -> None: ...
+
+
+@dataclass(frozen=True)
+class Keeping:
+    """How a stage keeps its matrices."""
+
+    quantize: str | None = None
+    conversions: Conversions | None = None
+    pager: Pager | None = None
+
+
+def is_quantisable(model: HollowModel, name: str) -> bool:
+    """A matrix with few outputs, such as a router's, weighs nothing and decides much."""
+    return name in model.slots and model.slots[name].outputs >= QUANTISED_GROUP and name not in model.routers
 
 
 @dataclass(eq=False)
-class Recipe:
-    """How some stored tensors become some of the model's: renamed, or fused or split by a converter."""
+class _Block:
+    """Consecutive rows of one matrix as it is kept, and the rows of the whole weight that they are."""
 
-    targets: list[str]
-    converter: Any = None
-    stored: dict[str, str | None] = field(default_factory=dict)
-    """Each stored name, with the converter's pattern that it matched."""
+    target: str
+    expert: int
+    slot: Slot
+    matrix: Matrix
+    form: Form
+    first: int
+    runs: list[range]
 
-    def convert(self, model: HollowModel, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
-        if self.converter is None:
-            return dict(zip(self.targets, tensors, strict=True))
-        converter = copy.deepcopy(self.converter)
-        for (name, pattern), tensor in zip(self.stored.items(), tensors, strict=True):
-            converter.add_tensor(self.targets[0], name, pattern, tensor)
-        try:
-            made = converter.convert(self.targets[0], model=model.module, config=model.module.config)
-        except Exception as error:
-            raise BadData(f"the checkpoint's tensors do not make up {self.targets[0]}: {error}") from None
-        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+    @property
+    def name(self) -> str:
+        return f"{quantising.FORMAT} {self.form} {self.target} {self.expert} {self.runs} {self.slot.columns}"
+
+
+@dataclass(eq=False)
+class _Job:
+    """What is read, and done with it."""
+
+    spans: list[Span]
+    use: Callable[[list[memoryview]], None]
+    blocks: list[_Block] = field(default_factory=list)
+    """If these are all that it makes."""
+
+    @property
+    def size(self) -> int:
+        return sum(stop - start for _, start, stop in self.spans)
 
 
 class Loader:
-    """Raises `BadData` unless the checkpoint supplies every tensor, in the right shape."""
+    def __init__(self, model: HollowModel, source: Source, backend: Backend, keeping: Keeping) -> None:
+        self._model, self._source, self._backend, self._keeping = model, source, backend, keeping
+        self._recipes = Recipes(model, source)
 
-    def __init__(self, model: HollowModel, source: Source) -> None:
-        self._model, self._source = model, source
-        self.recipes = {target: recipe for recipe in self._match() for target in recipe.targets}
-        # Of names that the model ties, and the checkpoint ties too, only one is read.
-        stored = {
-            name: id(model.expected[key]) for key, r in self.recipes.items() if not r.converter for name in r.stored
-        }
-        for target, recipe in list(self.recipes.items()):
-            alias = source.tensors[next(iter(recipe.stored))].alias
-            if recipe.converter is None and stored.get(alias) == id(model.expected[target]):
-                del self.recipes[target]
-        twins = {id(model.expected[name]): name for name in self.recipes if name in model.expected}
-        self.provider: dict[str, str] = {}
-        """For each of the model's tensors, itself or the tied one that the checkpoint holds."""
-        for name, tensor in model.expected.items():
-            if name not in self.recipes and id(tensor) not in twins:
-                raise BadData(f"the checkpoint lacks the tensor {name}, which the model needs")
-            self.provider[name] = name if name in self.recipes else twins[id(tensor)]
-        for recipe in self._recipes_for(model.expected):
-            infos = [source.tensors[name] for name in recipe.stored]
-            self._convert(recipe, (torch.empty(i.shape, dtype=getattr(torch, i.dtype), device="meta") for i in infos))
-
-    def stored_dtype(self, name: str) -> str:
-        return self._source.tensors[next(iter(self.recipes[self.provider[name]].stored))].dtype
-
-    def stored_bytes(self, names: Iterable[str]) -> int:
-        return sum(self._source.tensors[name].size for name in self.stored_names(names))
-
-    def stored_names(self, names: Iterable[str]) -> list[str]:
-        return [name for recipe in self._recipes_for(names) for name in recipe.stored]
-
-    def load(self, names: list[str], backend: Backend, on_bytes: Callable[[int], None]) -> None:
-        """Largest first, so that the one tensor which exists twice while it is packed adds little to the peak."""
-        recipes = sorted(self._recipes_for(names), key=lambda recipe: -self.stored_bytes(recipe.targets[:1]))
+    def load(self, names: Sequence[str], show: Callable[[int, int], None]) -> None:
+        """`show` is told the bytes of the checkpoint that are done, and that there are to do."""
         users = defaultdict(list)
         for name in names:
-            users[self.provider[name]].append(name)
-        data = read_tensors(self._source, [name for recipe in recipes for name in recipe.stored], on_bytes)
-        for recipe in recipes:
-            infos = [self._source.tensors[name] for name in recipe.stored]
-            made = self._convert(recipe, (from_bytes(next(data), info.dtype, info.shape) for info in infos))
-            while made:
-                target, tensor = made.popitem()
-                self._install(users[target], tensor, backend)
-                del tensor
+            users[self._recipes.provider[name]].append(name)
+        jobs = [job for recipe in self._recipes.making(names) for job in self._jobs(recipe, users)]
+        done, total = 0, sum(job.size for job in jobs)
 
-    def _install(self, names: list[str], tensor: torch.Tensor, backend: Backend) -> None:
-        packed: dict[bool, list[Matrix]] = {}
-        for name in names:
-            if (slot := self._model.slots.get(name)) is None:
-                self._model.assign(name, tensor.to(backend.device, self._model.dtype_of(name)).contiguous())
+        def count(size: int) -> None:
+            nonlocal done
+            show(done := done + size, total)
+
+        if self._keeping.quantize and self._keeping.conversions is not None:
+            cached, jobs = zip(jobs, ahead(self._fill_from_cache, jobs, PARTS_AHEAD // 2), strict=True), []
+            for job, is_done in cached:
+                count(job.size) if is_done else jobs.append(job)
+        data = read_ranges(self._source, (span for job in jobs for span in job.spans), count)
+        for job in jobs:
+            job.use(list(itertools.islice(data, len(job.spans))))
+
+    def _jobs(self, recipe: Recipe, users: dict[str, list[str]]) -> Iterator[_Job]:
+        names, model = [name for target in recipe.targets for name in users[target]], self._model
+        only_matrices = all(name in model.slots for name in names)
+        blocks = [block for target in recipe.targets for block in self._blocks(target, users[target])]
+        if only_matrices and self._recipes.is_read_by_rows(recipe):
+            yield from (self._reading_rows(next(iter(recipe.stored)), block) for block in blocks)
+            return
+        by_expert = defaultdict(list)
+        for block in blocks:
+            by_expert[block.expert].append(block)
+        parts = self._recipes.by_expert(recipe) if only_matrices else []
+        for expert, part in enumerate(parts or [recipe]):
+            own, spans = by_expert[expert] if parts else blocks, [self._whole(name) for name in part.stored]
+            use = functools.partial(self._use_whole, part, users, own, expert)
+            yield _Job(spans, use, own if only_matrices else [])
+
+    def _blocks(self, target: str, users: list[str]) -> Iterator[_Block]:
+        """Makes the matrices. Tied names share theirs."""
+        model, made = self._model, dict[object, list[Matrix]]()
+        for name in (name for name in users if name in model.slots):
+            slot, form = model.slots[name], self._form(name)
+            if (key := (slot.transposed, slot.rows, slot.columns)) in made:
+                slot.matrices = made[key]
                 continue
-            if slot.transposed not in packed:
-                weights = (tensor.mT if slot.transposed else tensor).unbind() if tensor.ndim == 3 else None
-                packed[slot.transposed] = list(
-                    map(backend.matrix, weights or [tensor.T if slot.transposed else tensor])
-                )
-            slot.matrices = packed[slot.transposed]
+            experts = len(model.expected[name]) if model.expected[name].ndim == 3 else 1
+            slot.matrices = made[key] = [self._matrix(name, slot, form) for _ in range(experts)]
+            step = max(BLOCK_VALUES // slot.inputs // ROW_BLOCK, 1) * ROW_BLOCK
+            for (expert, matrix), first in itertools.product(enumerate(slot.matrices), range(0, slot.width, step)):
+                yield _Block(target, expert, slot, matrix, form, first, _runs(slot.rows, first, first + step))
 
-    def _recipes_for(self, names: Iterable[str]) -> list[Recipe]:
-        return list(dict.fromkeys(self.recipes[self.provider[name]] for name in names))
+    def _form(self, name: str) -> Form:
+        if not (self._keeping.quantize and is_quantisable(self._model, name)):
+            return Form(self._recipes.stored_dtype(name))
+        bits = self._keeping.quantize if self._model.in_layers(name) else "int8"  # The two ends bear 4 bits badly.
+        return Form(bits, QUANTISED_GROUP).from_column(self._model.slots[name].columns.start)
 
-    def _convert(self, recipe: Recipe, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
-        made, expected = recipe.convert(self._model, tensors), self._model.expected
-        for name in (name for name in recipe.targets if name in expected):
-            if name not in made or made[name].shape != expected[name].shape:
-                found = list(made[name].shape) if name in made else "nothing"
-                raise BadData(f"the config calls for {name} of shape {list(expected[name].shape)}; found {found}")
-            if expected[name].is_floating_point() and (made[name].itemsize == 1 or not made[name].is_floating_point()):
-                raise BadData(f"{name} is stored as {made[name].dtype}; quantised checkpoints are not supported")
-        return made
+    def _matrix(self, name: str, slot: Slot, form: Form) -> Matrix:
+        if self._keeping.pager and self._model.in_layers(name):
+            return self._keeping.pager.matrix(self._backend, slot.width, len(slot.columns), form)
+        return self._backend.matrix(slot.width, len(slot.columns), form)
 
-    def _match(self) -> Iterator[Recipe]:
-        conversions, expected = self._model.conversions, self._model.expected
-        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
-        converters = [each for each in conversions if isinstance(each, WeightConverter)]
-        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-        prefix, recipes = self._model.module.base_model_prefix, dict[str, Recipe]()
-        for name in sorted(self._source.tensors, key=dot_natural_key):
-            target, pattern = rename_source_key(name, renamings, converters, prefix, expected)
-            if target not in expected and name in expected:
-                target, pattern = name, None
-            if target in expected and pattern is None:
-                recipes.setdefault(target, Recipe([target], stored={name: None}))
-            elif target in expected and pattern is not None:
-                patterns = by_pattern[pattern].target_patterns
-                targets = [target.replace(patterns[0], each) for each in patterns]
-                recipes.setdefault(target, Recipe(targets, by_pattern[pattern])).stored[name] = pattern
-        return iter(recipes.values())
+    def _whole(self, stored: str) -> Span:
+        return stored, 0, self._source.tensors[stored].size
+
+    def _reading_rows(self, stored: str, block: _Block) -> _Job:
+        dtype, slot = self._source.tensors[stored].dtype, block.slot
+        line, base = slot.inputs * getattr(torch, dtype).itemsize, block.expert * slot.outputs
+        spans = [(stored, (base + run.start) * line, (base + run.stop) * line) for run in block.runs]
+        return _Job(
+            spans, lambda data: self._fill(block, [from_bytes(d, dtype, (-1, slot.inputs)) for d in data]), [block]
+        )
+
+    def _use_whole(
+        self, recipe: Recipe, users: dict[str, list[str]], blocks: list[_Block], first: int, data: list[memoryview]
+    ) -> None:
+        """`first` is the expert that the recipe's tensors start with."""
+        model, infos = self._model, [self._source.tensors[name] for name in recipe.stored]
+        made = recipe.convert(model, (from_bytes(d, i.dtype, i.shape) for d, i in zip(data, infos, strict=True)))
+        for block in blocks:
+            weight = made[block.target]
+            weight = weight[block.expert - first] if weight.ndim == 3 else weight
+            weight = weight.T if block.slot.transposed else weight
+            self._fill(block, [weight[run.start : run.stop] for run in block.runs])
+        for target, tensor in made.items():
+            for name in (name for name in users[target] if name not in model.slots):
+                slot = model.biases.get(name)
+                own = slot.own_bias(tensor) if slot else tensor
+                model.assign(name, own.to(self._backend.device, model.dtype_of(name)).contiguous())
+
+    def _fill(self, block: _Block, runs: list[torch.Tensor]) -> None:
+        """Whole rows are quantised, so that a rank's slice has the values that the uncut matrix would."""
+        rows, columns = runs[0] if len(runs) == 1 else torch.cat(runs), block.slot.columns
+        if not block.form.group:
+            block.matrix.fill(block.first, rows[:, columns.start : columns.stop])
+            return
+        quantised = quantising.quantise(rows, block.form.name).columns(columns)
+        block.matrix.fill(block.first, quantised)
+        if self._keeping.conversions is not None:
+            self._keeping.conversions.put(block.name, quantised.to_bytes())
+
+    def _fill_from_cache(self, job: _Job) -> bool:
+        assert self._keeping.conversions is not None
+        for block in job.blocks:
+            if not block.form.group or (data := self._keeping.conversions.get(block.name)) is None:
+                return False
+            shape = (sum(map(len, block.runs)), len(block.slot.columns))
+            block.matrix.fill(block.first, Quantised.from_bytes(data, block.form, *shape))
+        return bool(job.blocks)
+
+
+def _runs(rows: Sequence[range], first: int, end: int) -> list[range]:
+    """Those from `first` to `end` of the rows, when they are laid end to end."""
+    starts = itertools.accumulate(map(len, rows), initial=0)
+    return [own for run, at in zip(rows, starts, strict=False) if (own := run[max(first - at, 0) : max(end - at, 0)])]

@@ -10,6 +10,7 @@ import torch
 
 from tensorherd.errors import ConfigError
 from tensorherd.v1.node_pb2 import Device
+from tensorherd.worker.engine.quantising import Form
 from tensorherd.worker.engine.stage import choose_backend
 
 _INPUTS, _BATCH, _TRIES = 1024, 64, 9
@@ -26,7 +27,7 @@ def measure(names: Sequence[str]) -> list[Device]:
 
 
 def _measured(name: str) -> Device:
-    device = Device(name=name)
+    device = Device(name=name, dtypes=["float32", "float16", "bfloat16"], share=1)
     if name == "cpu":
         device.description = (
             f"{processor_name()}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
@@ -37,11 +38,15 @@ def _measured(name: str) -> Device:
         properties = torch.cuda.get_device_properties(name)
         device.description, device.memory_bytes = properties.name, properties.total_memory
         device.uuid = f"GPU-{properties.uuid}"
+        if properties.major < 8 and not torch.version.hip:
+            device.dtypes.remove("bfloat16")
     backend = choose_backend(name, "float32" if name == "cpu" else "float16")
     # Together the matrices are larger than a CPU's caches, as a model is.
     outputs, count = (4096, 16) if name == "cpu" else (2**17, 2)
     weight = torch.rand(outputs, _INPUTS).to(torch.bfloat16)
-    matrices = [backend.matrix(weight) for _ in range(count)]
+    matrices = [backend.matrix(outputs, _INPUTS, Form("bfloat16")) for _ in range(count)]
+    for matrix in matrices:
+        matrix.fill(0, weight)
     x = torch.rand(_BATCH, _INPUTS).to(backend.device, backend.dtype)
     # Reading a value back waits for a GPU to finish.
     device.bandwidth = (

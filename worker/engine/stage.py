@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig
 
+from tensorherd.collectives.group import Group
+from tensorherd.v1.model_pb2 import Share, Splitting
 from tensorherd.v1.shard_pb2 import Step
 from tensorherd.weights.source import Source
 from tensorherd.worker.engine.attention import Run, current_run
@@ -16,8 +18,9 @@ from tensorherd.worker.engine.backend_cpu import CpuBackend
 from tensorherd.worker.engine.backend_torch import TorchBackend
 from tensorherd.worker.engine.batch import Batch, Limits
 from tensorherd.worker.engine.hollow import HollowModel
-from tensorherd.worker.engine.loading import Loader
+from tensorherd.worker.engine.loading import Keeping, Loader
 from tensorherd.worker.engine.replay import Replay, Workspace
+from tensorherd.worker.engine.splitting import keep_share
 from tensorherd.worker.engine.tape import Unrecordable
 
 log = logging.getLogger(__name__)
@@ -42,11 +45,17 @@ class Stage:
     """The whole model, hollow but for `layers`. Earlier layers return what the previous stage sent."""
 
     def __init__(
-        self, config: PreTrainedConfig, source: Source, layers: range, backend: Backend, limits: Limits
+        self,
+        config: PreTrainedConfig,
+        layers: range,
+        backend: Backend,
+        limits: Limits,
+        rank: tuple[Splitting, Share] | None = None,
     ) -> None:
         self._backend, self._limits, self._batch = backend, limits, Batch(limits)
         self._model = model = HollowModel(config, backend.device, backend.dtype)
-        self._loader = Loader(model, source)
+        if rank:
+            keep_share(model, *rank)
         self.is_last = layers.stop == len(model.layers)
         self.vocabulary = len(model.expected[model.units["embedding"][0]])
         ends = ["embedding"] * (layers.start == 0) + ["head"] * self.is_last
@@ -69,16 +78,13 @@ class Stage:
             model.layers[layers.stop - 1].register_forward_hook(_leave)
 
     @property
-    def stored_bytes(self) -> int:
-        """The size of this stage's tensors in the checkpoint."""
-        return self._loader.stored_bytes(self._names)
-
-    @property
     def is_recorded(self) -> bool:
         return self._replays is not None
 
-    def load(self, on_bytes: Callable[[int], None] = lambda _: None) -> None:
-        self._loader.load(self._names, self._backend, on_bytes)
+    def load(
+        self, source: Source, keeping: Keeping | None = None, show: Callable[[int, int], None] = lambda *_: None
+    ) -> None:
+        Loader(self._model, source, self._backend, keeping or Keeping()).load(self._names, show)
 
     @property
     def step_sizes(self) -> list[int]:
@@ -90,15 +96,18 @@ class Stage:
         self._batch.fill(Step())
         self._replay(size)
 
-    def run(self, step: Step, incoming: Mapping[str, torch.Tensor]) -> Tensors:
-        """Return what the next stage needs, or "logits" [samples, vocabulary]. They last until the next step."""
+    def run(self, step: Step, incoming: Mapping[str, torch.Tensor], group: Group | None = None) -> Tensors:
+        """Return what the next stage needs, or "logits" [samples, vocabulary]. They last until the next step.
+
+        All the tensor ranks run the same step, and only the first gets the logits.
+        """
         batch = self._batch
         batch.fill(step)
         replay = self._replay(self._padded(batch.tokens))
         batch.size = self._padded(batch.tokens) if replay else batch.tokens
         for name, buffer in self._input_views().items():
             buffer.narrow(self._carried[name].token_axis, 0, batch.tokens).copy_(incoming[name])
-        outputs: Tensors = self._within_run(replay or self._forward)
+        outputs: Tensors = self._within_run(replay or self._forward, group)
         if self.is_last:
             return {"logits": outputs["logits"][: batch.samples]}
         return {
@@ -120,8 +129,8 @@ class Stage:
                 self._replays = None
         return None if self._replays is None else self._replays[size]
 
-    def _within_run(self, function: Callable[[], Any]) -> Any:
-        token = current_run.set(Run(self._batch, self._pages))
+    def _within_run(self, function: Callable[[], Any], group: Group | None = None) -> Any:
+        token = current_run.set(Run(self._batch, self._pages, group))
         try:
             with torch.no_grad():
                 return function()

@@ -6,8 +6,7 @@ matrix it returns zeros, so a model can be surveyed, and other stages' parts pas
 
 import functools
 import inspect
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -17,42 +16,35 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from tensorherd.worker.engine.attention import current_run
-from tensorherd.worker.engine.backend import Matrix
+from tensorherd.worker.engine.slots import Slot, exchanged
 from tensorherd.worker.engine.tape import opaque, recorded
 
 _CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 
 
-@dataclass
-class Slot:
-    """Where a weight goes once it is loaded: one matrix, or one for each expert."""
-
-    transposed: bool = False
-    """It is stored as [inputs, outputs]."""
-    matrices: list[Matrix] | None = None
+def _live(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
+    """The count of tokens that are not padding, if `shape` is that of a recorded batch."""
+    batch = current_run.get().batch
+    return batch.live if recorded(x) and shape in ((1, batch.size), (batch.size,)) else None
 
 
-def _product(module: Any, x: torch.Tensor, outputs: int) -> torch.Tensor:
-    if module.slot.matrices is None:
-        return x.new_zeros(*x.shape[:-1], outputs)
-    batch, live = current_run.get().batch, None
-    if getattr(module, "is_head", False):
-        rows = batch.sampled_rows[: batch.size if recorded(x) else max(batch.samples, 1)]
-        x, live = x.index_select(-2, rows.to(x.device)), batch.live_samples
-    elif recorded(x) and x.shape[:-1] in ((1, batch.size), (batch.size,)):
-        live = batch.live
-    matrix: Matrix = module.slot.matrices[0]
-    return matrix.multiply(x, module.bias, live)
+def _product(module: Any, x: torch.Tensor) -> torch.Tensor:
+    slot: Slot = module.slot
+    if not getattr(module, "is_head", False) or slot.matrices is None:
+        return slot.multiply(x, module.bias, _live(x, x.shape[:-1]))
+    batch = current_run.get().batch
+    rows = batch.sampled_rows[: batch.size if recorded(x) else max(batch.samples, 1)]
+    return slot.multiply(x.index_select(-2, rows.to(x.device)), module.bias, batch.live_samples)
 
 
 class _Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        return _product(self, input, self.out_features)
+        return _product(self, input)
 
 
 class _Conv1D(Conv1D):
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return _product(self, x, self.nf)
+        return _product(self, x)
 
 
 class _Embedding(nn.Embedding):
@@ -61,7 +53,7 @@ class _Embedding(nn.Embedding):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.slot.matrices is None:
             return self.weight.new_zeros(*input.shape, self.embedding_dim)
-        return self.slot.matrices[0].rows(input)
+        return self.slot.look_up(input, _live(input, input.shape))
 
 
 _REPLACEMENTS: dict[Any, type] = {nn.Linear: _Linear, Conv1D: _Conv1D, nn.Embedding: _Embedding}
@@ -79,17 +71,18 @@ class _Experts:
     def __init__(self, module: Any) -> None:
         self._module = module
         self._up_name = "gate_up_proj" if module.has_gate else "up_proj"
-        self.slots = {name: Slot(module.is_transposed) for name in (self._up_name, "down_proj")}
+        self.slots = {name: _slot(getattr(module, name), module.is_transposed) for name in (self._up_name, "down_proj")}
 
     def __call__(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         """hidden_states [tokens, size]; the others [tokens, experts for each token]."""
         self._module.active_share = top_k_index.shape[-1] / len(self._module.down_proj)
-        if self.slots["down_proj"].matrices is None:
+        if (down := self.slots["down_proj"]).matrices is None:
             return torch.zeros_like(hidden_states)
         out = torch.empty(hidden_states.shape, dtype=hidden_states.dtype, device=hidden_states.device)
-        return opaque(self._mix, out, hidden_states, top_k_index, top_k_weights)
+        opaque(self._mix, out, hidden_states, top_k_index, top_k_weights)
+        return exchanged(down.exchange, out, down.outputs, _live(out, out.shape[:-1])) if down.exchange else out
 
     def _mix(self, out: torch.Tensor, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> None:
         module, live = self._module, current_run.get().batch.tokens
@@ -109,6 +102,11 @@ class _Experts:
         return torch.cat([matrices[at].multiply(rows, None if biases is None else biases[at]) for at, rows in parts])
 
 
+def _slot(weight: torch.Tensor, transposed: bool) -> Slot:
+    outputs, inputs = (weight.mT if transposed else weight).shape[-2:]
+    return Slot(outputs, inputs, transposed)
+
+
 def take_over_products(model: nn.Module) -> dict[str, Slot]:
     """Return the slot of each weight that is now kept by the backend, by the name of its parameter."""
     slots = {}
@@ -117,7 +115,7 @@ def take_over_products(model: nn.Module) -> dict[str, Slot]:
         for plain, ours in _REPLACEMENTS.items():
             if isinstance(module, plain):
                 module.__class__ = _beneath(type(module), plain, ours)  # type: ignore[arg-type]
-                module.slot = slots[f"{name}.weight"] = Slot(transposed=plain is Conv1D)
+                module.slot = slots[f"{name}.weight"] = _slot(module.weight, plain is Conv1D)
         if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
             module.forward = experts = _Experts(module)
             slots |= {f"{name}.{weight}": slot for weight, slot in experts.slots.items()}

@@ -5,25 +5,33 @@ import gc
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from transformers import __version__ as transformers_version
 
+from tensorherd.collectives.distributed import DistributedGroup
+from tensorherd.collectives.group import Group
+from tensorherd.collectives.meeting import Ended, Meeting
+from tensorherd.errors import UnsupportedModel
 from tensorherd.specs import DeploymentSpec
-from tensorherd.store.manifest import ChunkedSource
+from tensorherd.units import Address
 from tensorherd.v1.link_pb2 import Parcel
 from tensorherd.v1.node_pb2 import Progress, ShardAssignment, Traffic
 from tensorherd.v1.shard_pb2 import Step
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import decode, encode
 from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.memory import give_back
 from tensorherd.worker.engine.metadata import read_config, read_generation_config, read_tokenizer
+from tensorherd.worker.engine.paging import Pager
 from tensorherd.worker.engine.profile import profile
 from tensorherd.worker.engine.prompts import Prompts
 from tensorherd.worker.engine.sampler import Sampler
 from tensorherd.worker.engine.stage import Stage, choose_backend
+from tensorherd.worker.shard.weights import AgentSource
 
 T = TypeVar("T")
 
@@ -40,34 +48,38 @@ class ComputeThread:
 class Compute:
     """A stage with its codec, and with the samplers if it is the last. Its methods run on the compute thread."""
 
-    def __init__(self, assignment: ShardAssignment, spec: DeploymentSpec) -> None:
+    def __init__(self, assignment: ShardAssignment, spec: DeploymentSpec, folder: Path) -> None:
         assert spec.max_context
-        self._assignment = assignment
+        self.assignment, self._spec, self._folder = assignment, spec, folder
         self.limits = Limits(spec.step_tokens, spec.max_batch, spec.max_context, assignment.kv_tokens)
         self._compression = Compression(spec.compression, spec.compression_level, spec.compression_min_size)
         self._samplers: dict[int, Sampler] = {}
+        self._group: Group | None = None
         self.progress, self.traffic = Progress(), Traffic()
         self.busy_seconds = 0.0
 
-    def load(self, open_source: Callable[[], ChunkedSource]) -> Prompts | None:
-        """Return what reads prompts, if this is the first stage."""
-        assignment, started, source = self._assignment, time.perf_counter(), open_source()
+    def load(self, open_source: Callable[[], AgentSource]) -> Prompts | None:
+        """Return what reads prompts, if this is the first rank of the first stage."""
+        assignment, started, source = self.assignment, time.perf_counter(), open_source()
 
-        def count(size: int) -> None:
-            self.progress.loaded_bytes += size
+        def show(done: int, total: int) -> None:
+            self.progress.loaded_bytes, self.progress.total_bytes = done, total
             self.progress.fetched_bytes = source.fetched_bytes
 
+        rank = (assignment.splitting, assignment.share) if assignment.HasField("share") else None
         if assignment.proved_with != transformers_version:
-            profile(assignment.model, source)
+            proved = profile(assignment.model, source)
+            if rank and proved.splitting != assignment.splitting:
+                raise UnsupportedModel(f"transformers {transformers_version} splits it in another way than was planned")
         layers = range(assignment.first_layer, assignment.end_layer)
         backend = choose_backend(assignment.device, assignment.dtype)
-        self._stage = Stage(read_config(source), source, layers, backend, self.limits)
+        self._stage = Stage(read_config(source), layers, backend, self.limits, rank)
         prompts = None
-        if assignment.first_layer == 0:
+        if assignment.first_layer == assignment.share.rank == 0:
             settings = (read_generation_config(source), self._stage.vocabulary, self.limits.max_context)
             prompts = Prompts(read_tokenizer(source), *settings)
-        self.progress.total_bytes = self._stage.stored_bytes
-        self._stage.load(count)
+        pager = Pager(self._folder, assignment.paged_bytes) if assignment.paged_bytes else None
+        self._stage.load(source, Keeping(self._spec.quantize, source if self._spec.cache else None, pager), show)
         give_back()
         self.progress.seconds = time.perf_counter() - started
         self.cold_sizes = self._stage.step_sizes
@@ -82,13 +94,21 @@ class Compute:
         gc.freeze()
         give_back()
 
-    def process(self, parcel: Parcel, link_rate: float) -> Parcel:
-        """Return the parcel for the next stage."""
+    def process(self, parcel: Parcel, link_rate: float, meeting: Meeting | None) -> Parcel | None:
+        """Return the parcel for the next stage. Only the first tensor rank has one, and none if `meeting` has ended."""
         step, started = Step.FromString(parcel.header), time.perf_counter()
         if not step.segments:
             return parcel
-        outputs = self._stage.run(step, {name: decode(tensor) for name, tensor in parcel.tensors.items()})
-        if self._stage.is_last:
+        if meeting and meeting.ended:
+            return None
+        try:
+            inputs = {name: decode(tensor) for name, tensor in parcel.tensors.items()}
+            outputs = self._stage.run(step, inputs, self._group_of(meeting) if meeting else None)
+        except Ended:
+            return None
+        if self.assignment.share.rank:
+            result = None
+        elif self._stage.is_last:
             result = Parcel(header=self._sample(step, outputs["logits"]).SerializeToString())
         else:
             encoded = {name: encode(tensor, self._compression, link_rate) for name, tensor in outputs.items()}
@@ -97,6 +117,15 @@ class Compute:
             self.traffic.wire_bytes += sum(len(tensor.data) for tensor in encoded.values())
         self.busy_seconds += time.perf_counter() - started
         return result
+
+    def _group_of(self, meeting: Meeting) -> Group:
+        if self._group is None or self._group.meeting is not meeting:
+            if (transport := self.assignment.transport) == "link":
+                self._group = Group(meeting, self._compression)
+            else:
+                host = Address.parse(self.assignment.ranks[meeting.rank].address).host
+                self._group = DistributedGroup(meeting, self._compression, transport, host)
+        return self._group
 
     def _sample(self, step: Step, logits: torch.Tensor) -> Step:
         result = Step(incarnation=step.incarnation, number=step.number)

@@ -22,7 +22,7 @@ from tensorherd.worker.engine.speed import measure
 from tensorherd.worker.pipe import Pipe
 from tensorherd.worker.shard.compute import ComputeThread
 from tensorherd.worker.shard.shard import Shard
-from tensorherd.worker.shard.weights import open_model
+from tensorherd.worker.shard.weights import AgentSource
 from tensorherd.worker.store.origins import describe, open_origin
 
 log = logging.getLogger(__name__)
@@ -74,5 +74,5 @@ def _answer(task: Task, settings: WorkerSettings) -> TaskReport:
     if task.HasField("describe"):
         layout = Layout(open_origin(task.describe, settings))
         return TaskReport(described=describe(task.describe, layout, pickles.header))
-    source = open_model(task.profile, task.agent, settings, cache=True)
+    source = AgentSource(task.profile, task.agent, settings, cache=True)
     return TaskReport(profile=profile(task.profile, source, source.manifest.runs))

@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import AsyncIterator, Callable
 
+from tensorherd.collectives.mesh import Mesh
 from tensorherd.errors import PermissionDenied
 from tensorherd.settings import WorkerSettings
 from tensorherd.specs import DeploymentSpec
@@ -19,6 +20,7 @@ from tensorherd.v1.shard_pb2_grpc import add_ReplicaServicer_to_server
 from tensorherd.wire.certificates import COORDINATOR, holder_name
 from tensorherd.wire.dialer import Dialer
 from tensorherd.wire.link import PURPOSE_KEY, receive
+from tensorherd.wire.outlet import Outlet, link_name
 from tensorherd.wire.server import REFLECTION, Call, Context, Server
 from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.kernels.program import TICKS
@@ -26,11 +28,12 @@ from tensorherd.worker.engine.scheduler import Scheduler
 from tensorherd.worker.identity import IdentityFile
 from tensorherd.worker.shard.compute import Compute, ComputeThread
 from tensorherd.worker.shard.front import Front
-from tensorherd.worker.shard.ring import Inlet, Outlet, link_name
-from tensorherd.worker.shard.weights import open_model
+from tensorherd.worker.shard.ring import BROKEN, Inlet
+from tensorherd.worker.shard.weights import AgentSource
 
 LINK, REPLICA = "tensorherd.v1.Link", "tensorherd.v1.Replica"
 REPORT_SECONDS = 0.2
+_STRANGER = "this port serves another ring"
 
 
 class Shard:
@@ -39,17 +42,24 @@ class Shard:
     ) -> None:
         self._assignment, self._settings, self._thread = assignment, settings, thread
         spec, identity = DeploymentSpec.from_struct(assignment.spec), IdentityFile(settings.dir)
-        self._open = functools.partial(open_model, assignment.model, agent, settings, cache=spec.cache)
-        self._compute = Compute(assignment, spec)
+        self._open = functools.partial(AgentSource, assignment.model, agent, settings, cache=spec.cache)
+        self._compute = Compute(assignment, spec, settings.dir)
         self._changed = asyncio.Event()
         self._crash: asyncio.Future[None] = asyncio.Future()
-        self._loaded, self._unfinished = False, 0
-        self._outlet = Outlet(assignment.id, settings.connect_timeout)
+        self._loaded, self._unfinished, name = False, 0, identity.read().name
+
+        def new_outlet(turned: Callable[[], None]) -> Outlet:
+            dialer = Dialer(name, settings, identity.credentials, self._changed.set)
+            return Outlet(assignment.id, dialer, settings.connect_timeout, turned)
+
+        self._outlet: Outlet = new_outlet(lambda: self._outlet.send(BROKEN))
         self._inlet = Inlet(self._process, self._outlet.send, self._compute.limits.pages)
-        self._dialer = Dialer(identity.read().name, settings, identity.credentials, self._changed.set)
         self._server = Server(settings, self._guard, identity.credentials, mutual=True)
+        self._mesh: Mesh | None = None
+        if (share := assignment.share).ranks:
+            self._mesh = Mesh(share.rank, share.ranks, new_outlet, self._met, self._process)
         self._front: Front | None = None
-        if assignment.first_layer == 0:
+        if assignment.first_layer == share.rank == 0:
             scheduler = Scheduler(self._compute.limits, assignment.stages)
             self._front = Front(
                 spec, assignment, scheduler, lambda step: self._process(Parcel(header=step.SerializeToString()))
@@ -58,7 +68,11 @@ class Shard:
 
     def update(self, assignment: ShardAssignment) -> None:
         old, self._assignment = self._assignment, assignment
-        self._dialer.aim(assignment.next)
+        self._outlet.aim(assignment.next)
+        if self._mesh:
+            self._mesh.aim(assignment.ranks)
+            if assignment.ranks and assignment.ranks[assignment.share.rank].address:
+                self._compute.assignment = assignment
         if self._front and (old.stages, old.kv_tokens) != (assignment.stages, assignment.kv_tokens):
             limits = dataclasses.replace(self._compute.limits, kv_tokens=assignment.kv_tokens)
             self._front.scheduler.rearrange(limits, assignment.stages)
@@ -85,40 +99,63 @@ class Shard:
                 await self._thread.submit(self._compute.warm_up)
             await self._crash
 
-        await run_together(work(), self._dialer.run(self._outlet.open), self._keep_reporting(port, report))
+        links = [self._outlet.run(), *([self._mesh.run()] if self._mesh else [])]
+        await run_together(work(), *links, self._keep_reporting(port, report))
 
     def Open(self, frames: AsyncIterator[Frame], context: Context) -> AsyncIterator[Receipt]:
-        check = self._guard(Call.of(context, f"/{LINK}/Open"))
-
-        def deliver(parcel: Parcel) -> None:
-            check()  # A stage that has been replaced may not know it.
-            (self._returned if self._front else self._inlet.deliver)(parcel)
-
-        return receive(frames, deliver)
+        call = Call.of(context, f"/{LINK}/Open")
+        return receive(frames, lambda parcel: self._receiver(call)(parcel))  # A peer that was replaced may not know it.
 
     def Serve(self, orders: AsyncIterator[Order], _: Context) -> AsyncIterator[Answers]:
         assert self._front
         return self._front.serve(orders)
 
-    def _guard(self, call: Call) -> Callable[[], None]:
+    def _guard(self, call: Call) -> Callable[[], object]:
         def check() -> None:
-            own, previous = self._assignment.id, self._assignment.previous
-            allowed = (COORDINATOR, own)
-            if call.service == LINK:
-                allowed = (holder_name("worker", previous.id), link_name(previous.shard, own))
-            if (call.holder, own if call.service == REFLECTION else call.metadata.get(PURPOSE_KEY)) != allowed:
-                raise PermissionDenied("this port serves another ring")
+            own = self._assignment.id
+            if (call.holder, own if call.service == REFLECTION else call.metadata.get(PURPOSE_KEY)) != (
+                COORDINATOR,
+                own,
+            ):
+                raise PermissionDenied(_STRANGER)
 
-        return check
+        return functools.partial(self._receiver, call) if call.service == LINK else check
+
+    def _receiver(self, call: Call) -> Callable[[Parcel], None]:
+        """What takes the parcels of a link, if that comes from the previous stage or from a rank of this one."""
+        claimed, assignment = (call.holder, call.metadata.get(PURPOSE_KEY)), self._assignment
+        for rank, peer in enumerate([assignment.previous, *assignment.ranks], -1):
+            if claimed == (holder_name("worker", peer.id), link_name(peer.shard, assignment.id)):
+                if self._mesh and rank >= 0:
+                    return functools.partial(self._mesh.deliver, rank)
+                return self._returned if self._front else self._inlet.deliver
+        raise PermissionDenied(_STRANGER)
+
+    def _met(self) -> None:
+        """A rank may have lost its cache, and steps were dropped meanwhile."""
+        self._changed.set()
+        if self._mesh and self._mesh.meeting and self._assignment.share.rank == 0:
+            if not self._front:
+                self._inlet.deliver(BROKEN)
+            elif self._loaded:
+                self._front.reset()
 
     def _process(self, parcel: Parcel) -> None:
+        meeting = self._mesh.meeting if self._mesh else None
+        if self._mesh and not meeting:
+            return
+        if meeting and meeting.rank == 0:
+            meeting.notify(parcel)
         self._unfinished += 1
-        self._thread.submit(self._compute.process, parcel, self._outlet.rate).add_done_callback(self._processed)
+        self._thread.submit(self._compute.process, parcel, self._outlet.rate, meeting).add_done_callback(
+            self._processed
+        )
 
-    def _processed(self, done: asyncio.Future[Parcel]) -> None:
+    def _processed(self, done: asyncio.Future[Parcel | None]) -> None:
         self._unfinished -= 1
         try:
-            (self._returned if self._assignment.stages == 1 else self._outlet.send)(done.result())
+            if (parcel := done.result()) and self._assignment.share.rank == 0:
+                (self._returned if self._front and self._assignment.stages == 1 else self._outlet.send)(parcel)
         except Exception as error:
             if not self._crash.done():
                 self._crash.set_exception(error)
@@ -136,9 +173,11 @@ class Shard:
             self._changed.clear()
             if (now := time.monotonic()) - since >= 1:
                 busy, since, spent = min((compute.busy_seconds - spent) / (now - since), 1), now, compute.busy_seconds
-            linked = self._dialer.connected or self._assignment.stages == 1
-            ready = self._loaded and linked and (self._front is None or self._front.whole)
-            problem = self._dialer.problem
+            meeting = self._mesh.meeting if self._mesh else None
+            linked = self._outlet.is_open or self._assignment.stages == 1 or self._assignment.share.rank > 0
+            ready = self._loaded and linked and (meeting or not self._mesh) and (not self._front or self._front.whole)
+            dialers = (each.dialer for each in (self._outlet, *(self._mesh.outlets.values() if self._mesh else ())))
+            problem, unreachable = next(((d.problem, d.peer.shard) for d in dialers if d.problem), (None, ""))
             report(
                 ShardReport(
                     state=ShardState.FAILED if problem else ShardState.READY if ready else ShardState.LOADING,
@@ -149,8 +188,8 @@ class Shard:
                     usage=self._front.scheduler.usage if self._front else None,
                     busy=busy,
                     loaded=self._loaded,
-                    unreachable=bool(problem),
-                    working=self._loaded and self._unfinished > 0,
+                    unreachable=unreachable,
+                    working=self._loaded and self._unfinished > 0 and not (meeting and meeting.waiting),
                     ticks=int(TICKS[0]),
                 )
             )

@@ -138,9 +138,10 @@ class Collector:
     def _chunks(self, listing: Listing, *, own_share: bool) -> Iterator[Prefixes]:
         version = listing.version
         yield Prefixes.of(version.model.manifest)
+        yield Prefixes.of([] if own_share else [identify(version.model.manifest)])  # An origin's, and derived ones.
         if not version.copies:
-            yield Prefixes.of([] if own_share else [identify(version.model.manifest)])
-        elif own_share and listing.settled:
+            return
+        if own_share and listing.settled:
             manifest = self._library.manifest(version.model, 0)
             ranks = self._host.peers.homes_without(tuple(listing.full)).ranks(self._host.id, version.copies)
             yield manifest.prefixes(ranks[manifest.partitions] > 0)

@@ -1,142 +1,173 @@
 """out = x @ W.T + bias, with W packed once into panels and widened exactly as it is read.
 
-A panel holds COLUMNS output columns, as [inputs, COLUMNS]. Each output is one chain of multiply-adds in input order,
-so a row's result does not depend on the rest of the batch or on the number of threads.
+Each output is one chain of multiply-adds in input order, so a row's result does not depend on the rest of the batch or
+on the number of threads.
 """
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
 import torch
-from llvmlite import ir
 from numba.core import cgutils
 
 from tensorherd.worker.engine.kernels import vectors as v
-from tensorherd.worker.engine.kernels.vectors import F32, I16, I32, I64, Instruction, Opcode, floats, integers, kernel
+from tensorherd.worker.engine.kernels.panels import (
+    COLUMNS,
+    FLOAT32,
+    FLOATS,
+    FORMATS,
+    LANES,
+    LINE_BYTES,
+    QUANTISED,
+    emit_line,
+    emit_scales,
+)
+from tensorherd.worker.engine.kernels.vectors import F32, I64, Instruction, Opcode, floats, integers, kernel
 
-LANES = 16 if v.WIDE else 8
-COLUMNS = 2 * LANES
 ROWS = 8 if v.WIDE else 6
 """Rows of a full tile. Each takes two registers."""
+FUSED_ROWS = 8 if v.WIDE else 4
+"""With more rows than this, a quantised panel is widened once, into scratch memory."""
 BLOCK_BYTES = 2**19
 """Of x for each sweep over the weights, so that it stays in the second-level cache."""
-FORMATS = (torch.bfloat16, torch.float16, torch.float32)
-_FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
-
-
-def column_order(dtype: torch.dtype) -> torch.Tensor:
-    """Where each column of a panel is stored. Two bfloat16 share a word, so a shift and a mask widen two vectors."""
-    columns = torch.arange(COLUMNS)
-    return columns % LANES * 2 + columns // LANES if dtype == torch.bfloat16 else columns
-
-
-def pack(weight: torch.Tensor, panels: torch.Tensor) -> None:
-    """Copy `weight` [outputs, inputs] into `panels` [ceil(outputs / COLUMNS), inputs, COLUMNS], which are zeros."""
-    whole, inputs = len(weight) // COLUMNS, weight.shape[1]
-    halves = weight[: whole * COLUMNS].unflatten(0, (whole, 2, LANES))
-    if weight.dtype == torch.bfloat16:
-        for half in range(2):
-            panels[:whole, :, half::2] = halves[:, half].transpose(1, 2)
-    else:
-        panels[:whole].view(whole, inputs, 2, LANES).copy_(halves.permute(0, 3, 1, 2))
-    if len(rest := weight[whole * COLUMNS :]):
-        panels[whole, :, column_order(weight.dtype)[: len(rest)]] = rest.T
 
 
 def encode(
-    out: torch.Tensor, x: torch.Tensor, panels: torch.Tensor, bias: torch.Tensor, live: torch.Tensor
+    out: torch.Tensor,
+    x: torch.Tensor,
+    bias: torch.Tensor,
+    live: torch.Tensor,
+    form: str,
+    panels: torch.Tensor,
+    scales: torch.Tensor | None = None,
+    group: int = 0,
 ) -> Instruction:
     """x [..., inputs] and out [..., outputs] are contiguous. Rows from `live[0]` on are padding, and come out zero."""
     inputs, outputs = x.shape[-1], out.shape[-1]
     addresses = [tensor.data_ptr() for tensor in (out, x, panels, bias, live)]
-    return [Opcode.MATMUL, *addresses, x.numel() // inputs, inputs, outputs, FORMATS.index(panels.dtype)]
+    scaling = [0, inputs] if scales is None else [scales.data_ptr(), group]
+    return [Opcode.MATMUL, *addresses, x.numel() // inputs, inputs, outputs, FORMATS.index(form), *scaling]
 
 
-def _widen_half(builder: Any, halves: Any) -> Any:
-    return builder.fpext(builder.bitcast(halves, ir.VectorType(ir.HalfType(), LANES)), _FLOATS)
+def scratch_floats(instruction: Instruction) -> int:
+    """What one thread needs for the last panel's outputs, and for a widened panel."""
+    return COLUMNS * (ROWS + 1 + instruction[7] * (instruction[9] >= QUANTISED))
 
 
-def _load_columns(builder: Any, dtype: torch.dtype, panel: Any, offset: Any) -> list[Any]:
-    if dtype == torch.bfloat16:
-        words = builder.load(v.pointer(builder, panel, _WORDS, offset), align=4)
-        low, high = builder.shl(words, _WORDS([16] * LANES)), builder.and_(words, _WORDS([-65536] * LANES))
-        return [builder.bitcast(low, _FLOATS), builder.bitcast(high, _FLOATS)]
-    stored = _FLOATS if dtype == torch.float32 else ir.VectorType(I16, LANES)
-    first = v.pointer(builder, panel, stored, offset)
-    loaded = [builder.load(builder.gep(first, [I64(half)]), align=2) for half in range(2)]
-    return loaded if dtype == torch.float32 else [_widen_half(builder, half) for half in loaded]
-
-
-def _emit_tile(builder: Any, dtype: torch.dtype, rows: int, panels: int, arguments: Any) -> None:
-    out, out_stride, x, inputs, weights, bias, ahead, pace = arguments
-    line = COLUMNS * dtype.itemsize
+@contextlib.contextmanager
+def _each_line(builder: Any, form: str, panels: int, matrix: Any) -> Iterator[tuple[Any, list[Any]]]:
+    """Emits a loop over the inputs, and yields its index with the weights of the panels side by side."""
+    inputs, weights, scales, group, ahead, pace = matrix
+    line = LINE_BYTES[FORMATS.index(form)]
     starts = [builder.add(weights, builder.mul(inputs, I64(line * panel))) for panel in range(panels)]
-    x_rows = [builder.add(x, builder.mul(inputs, I64(4 * row))) for row in range(rows)]
-    biases = [builder.load(v.pointer(builder, bias, _FLOATS, 4 * LANES * at), align=4) for at in range(2 * panels)]
-    totals = [[cgutils.alloca_once_value(builder, start) for start in biases] for _ in x_rows]
-    with cgutils.for_range(builder, inputs) as loop:
-        columns = []
-        for start in starts:
+    with contextlib.ExitStack() as loops:
+        first, end, factors = I64(0), inputs, [list[Any]()] * panels
+        if FORMATS.index(form) >= QUANTISED:
+            groups = builder.sdiv(builder.add(inputs, builder.sub(group, I64(1))), group)
+            number = loops.enter_context(cgutils.for_range(builder, groups)).index
+            first = builder.mul(number, group)
+            end = builder.add(first, group)
+            end = builder.select(builder.icmp_signed("<", end, inputs), end, inputs)
+            lines = [builder.add(number, builder.mul(groups, I64(panel))) for panel in range(panels)]
+            factors = [emit_scales(builder, form, scales, each) for each in lines]
+        index, columns = loops.enter_context(cgutils.for_range(builder, end, first)).index, []
+        for start, own in zip(starts, factors, strict=True):
             for part in range(0, line, 64):
-                v.prefetch(builder, start, builder.add(builder.add(ahead, I64(part)), builder.mul(loop.index, pace)))
-            columns += _load_columns(builder, dtype, start, builder.mul(loop.index, I64(line)))
+                v.prefetch(builder, start, builder.add(builder.add(ahead, I64(part)), builder.mul(index, pace)))
+            columns += emit_line(builder, form, start, index, own)
+        yield index, columns
+
+
+def _emit_tile(builder: Any, form: str, rows: int, panels: int, arguments: Any) -> None:
+    out, out_stride, x, bias, *matrix = arguments
+    if not rows:
+        with _each_line(builder, form, 1, matrix) as (index, columns):
+            _store(builder, builder.add(out, builder.mul(index, I64(4 * COLUMNS))), columns)
+        return
+    x_rows = [builder.add(x, builder.mul(matrix[0], I64(4 * row))) for row in range(rows)]
+    biases = [builder.load(v.pointer(builder, bias, FLOATS, 4 * LANES * at), align=4) for at in range(2 * panels)]
+    totals = [[cgutils.alloca_once_value(builder, start) for start in biases] for _ in x_rows]
+    with _each_line(builder, form, panels, matrix) as (index, columns):
         for x_row, row_totals in zip(x_rows, totals, strict=True):
-            value = builder.load(v.pointer(builder, x_row, F32, builder.mul(loop.index, I64(4))))
-            spread = v.splat(builder, value, LANES)
+            spread = v.splat(builder, builder.load(v.pointer(builder, x_row, F32, builder.mul(index, I64(4)))), LANES)
             for column, total in zip(columns, row_totals, strict=True):
                 v.accumulate(builder, total, spread, column)
     for row, row_totals in enumerate(totals):
-        start = builder.add(out, builder.mul(out_stride, I64(row)))
-        for at, total in enumerate(row_totals):
-            builder.store(builder.load(total), v.pointer(builder, start, _FLOATS, 4 * LANES * at), align=4)
+        _store(builder, builder.add(out, builder.mul(out_stride, I64(row))), list(map(builder.load, row_totals)))
 
 
-_SHAPES = [(rows, 1) for rows in range(1, ROWS + 1)] + [(1, 4), (2, 2)]
-"""Rows by panels. With few rows, several panels at once keep enough multiply-adds in flight."""
+def _store(builder: Any, address: Any, vectors: list[Any]) -> None:
+    for at, vector in enumerate(vectors):
+        builder.store(vector, v.pointer(builder, address, FLOATS, 4 * LANES * at), align=4)
+
+
+def _shapes(form: int) -> list[tuple[int, int]]:
+    """Rows by panels. With few rows, several panels keep enough multiply-adds in flight. No rows only widens."""
+    if form >= QUANTISED:
+        return [(rows, 1) for rows in range(FUSED_ROWS + 1)] + [(1, 2)]
+    return [(rows, 1) for rows in range(1, ROWS + 1)] + [(1, 4), (2, 2)]
 
 
 def _emit_tiles(builder: Any, form: Any, rows: Any, panels: Any, *arguments: Any) -> None:
     done = builder.append_basic_block()
     key = builder.add(builder.add(builder.mul(form, I64(256)), builder.mul(rows, I64(16))), panels)
     switch = builder.switch(key, done)
-    for number, dtype in enumerate(FORMATS):
-        for shape in _SHAPES:
+    for number, name in enumerate(FORMATS):
+        for shape in _shapes(number):
             switch.add_case(I64(number * 256 + shape[0] * 16 + shape[1]), block := builder.append_basic_block())
             builder.position_at_end(block)
-            _emit_tile(builder, dtype, *shape, arguments)
+            _emit_tile(builder, name, *shape, arguments)
             builder.branch(done)
     builder.position_at_end(done)
 
 
-_tile: Callable[..., None] = v.primitive(numba.void, *[numba.int64] * 11)(_emit_tiles)
+_any_tile: Callable[..., None] = v.primitive(numba.void, *[numba.int64] * 13)(_emit_tiles)
+
+
+@kernel
+def _tile(arguments: Any) -> None:
+    """A function of its own, so that the tiles are compiled once."""
+    _any_tile(arguments)
 
 
 @kernel
 def matmul(instruction: Any, part: int, parts: int, scratch: int) -> None:
-    out, x, weights, bias = instruction[1], instruction[2], instruction[3], instruction[4]
-    padded, inputs, outputs, form = instruction[6], instruction[7], instruction[8], instruction[9]
-    live = min(integers(instruction[5])[0], padded)
-    line = COLUMNS * (4 if form == 2 else 2)
+    out, x, bias = instruction[1], instruction[2], instruction[4]
+    padded, inputs, outputs, stored, group = (
+        instruction[6],
+        instruction[7],
+        instruction[8],
+        instruction[9],
+        instruction[11],
+    )
+    live, zero = min(integers(instruction[5])[0], padded), 0 * inputs
+    line, widened = LINE_BYTES[stored], (scratch + 4 * (ROWS + 1) * COLUMNS) // 64 * 64
     panel_bytes, count, whole = inputs * line, -(-outputs // COLUMNS), outputs // COLUMNS
     first, end = count * part // parts, count * (part + 1) // parts
-    group = 4 if live == 1 else 2 if live == 2 else 1
+    widens = stored >= QUANTISED and live > FUSED_ROWS
+    abreast = (2 if live == 1 else 1) if stored >= QUANTISED else 4 if live == 1 else 2 if live == 2 else 1
     blocks = -(-live // max(BLOCK_BYTES // (4 * inputs), 4 * ROWS))
     for block in range(blocks):
         top, bottom = live * block // blocks, live * (block + 1) // blocks
         tiles = -(-(bottom - top) // ROWS)
         panel = first
         while panel < end:
-            panels = group if panel + group <= min(end, whole) else 1
-            row = top
+            panels = abreast if panel + abreast <= min(end, whole) else 1
+            form, source, row = stored, instruction[3] + panel * panel_bytes, top
+            weights, scales = source, instruction[10] + 4 * COLUMNS * panel * -(-inputs // group)
+            if widens:
+                _tile((form, zero, panels, widened, zero, zero, zero, inputs, source, scales, group, zero + 2048, line))
+                form, weights = FLOAT32 + zero, widened
             for tile in range(tiles):
                 rows = (bottom - row) // (tiles - tile)
                 # Each tile prefetches its share of the next panel, so that memory and arithmetic overlap.
-                ahead = panel_bytes + panel_bytes * tile // tiles if tiles > 1 else 2048
+                ahead = panel_bytes + panel_bytes * tile // tiles if tiles > 1 or widens else 2048
                 target = out + 4 * (row * outputs + panel * COLUMNS)
                 to, stride = (target, 4 * outputs) if panel < whole else (scratch, 4 * COLUMNS)
-                operands = (x + 4 * row * inputs, inputs, weights + panel * panel_bytes, bias + 4 * panel * COLUMNS)
-                _tile((form, rows, panels, to, stride) + operands + (ahead, -(-line // tiles)))  # noqa: RUF005
+                matrix = (inputs, weights, scales, group, ahead + source - weights, -(-line // tiles))
+                _tile((form, rows, panels, to, stride, x + 4 * row * inputs, bias + 4 * panel * COLUMNS) + matrix)  # noqa: RUF005
                 if panel == whole:
                     for at in range(rows):
                         for column in range(outputs - whole * COLUMNS):

@@ -16,6 +16,7 @@ from tensorherd.worker.engine.kernels.vectors import Instruction, Opcode, kernel
 FIELDS = 24
 TICKS = np.zeros(1, np.int64)
 """Grows with each instruction and each layer, which shows another thread that a slow step is not stuck."""
+_SCRATCH: dict[int, Any] = {Opcode.ATTEND: attention.scratch_floats, Opcode.MATMUL: matmul.scratch_floats}
 
 
 @kernel
@@ -67,8 +68,7 @@ class Program:
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:
         self._table = np.array([each + [0] * (FIELDS - len(each)) for each in instructions], np.int64)
-        needs = [attention.scratch_floats(each) for each in instructions if each[0] == Opcode.ATTEND]
-        self._scratch_floats = max([matmul.ROWS * matmul.COLUMNS, *needs])
+        self._scratch_floats = max([1, *(_SCRATCH[each[0]](each) for each in instructions if each[0] in _SCRATCH)])
 
     def __call__(self) -> None:
         _interpreter()(self._table, self._scratch_floats, torch.get_num_threads(), TICKS)

@@ -73,9 +73,12 @@ def splat(builder: Any, scalar: Any, lanes: int) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(I32, lanes)(None))
 
 
+def multiply_add(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return call(builder, f"llvm.fmuladd.v{left.type.count}f32", left.type, left, right, addend)
+
+
 def accumulate(builder: Any, total: Any, left: Any, right: Any) -> None:
-    fused = call(builder, f"llvm.fmuladd.v{left.type.count}f32", left.type, left, right, builder.load(total))
-    builder.store(fused, total)
+    builder.store(multiply_add(builder, left, right, builder.load(total)), total)
 
 
 def prefetch(builder: Any, address: Any, offset: Any) -> None:

@@ -1,0 +1,70 @@
+"""Makes the deployments that a file declares be as it says."""
+
+import graphlib
+import os
+from pathlib import Path
+
+from google.protobuf.empty_pb2 import Empty
+
+from tensorherd.client.deploying import Deploying
+from tensorherd.client.requests import as_path
+from tensorherd.errors import InvalidRequest, NotFound, TensorherdError
+from tensorherd.specs import Declaration, DeploymentSpec
+from tensorherd.states import DeploymentState
+from tensorherd.v1.cluster_pb2 import DeploymentStatus
+from tensorherd.yamlfile import read_mapping
+
+
+def read_declaration(file: Path) -> list[DeploymentSpec]:
+    """In the file's order, but each after those that it is colocated with. Paths are from the file's folder."""
+    values, origins = read_mapping(file, InvalidRequest)
+    alone = "model" in values and "deployments" not in values
+    specs = [DeploymentSpec.parse(values, origins)] if alone else Declaration.parse(values, origins).deployments
+    by_name = {spec.name: _with_path(spec, file) for spec in specs}
+    order = graphlib.TopologicalSorter[str](dict.fromkeys(by_name, ()))
+    for spec in specs:
+        order.add(spec.name, *(name for name in spec.colocate if name in by_name))
+    try:
+        return [by_name[name] for name in order.static_order()]
+    except graphlib.CycleError as cycle:
+        raise InvalidRequest(f"{file}: colocate goes in a circle, {' to '.join(cycle.args[1])}") from None
+
+
+def _with_path(spec: DeploymentSpec, file: Path) -> DeploymentSpec:
+    beside = as_path(spec.model if spec.model.startswith("~") else str(file.absolute().parent / spec.model))
+    if beside and os.path.exists(beside):  # noqa: PTH110 - Path.exists raises on a name that is too long
+        return spec.model_copy(update={"model": str(beside)})
+    if spec.model.startswith(("/", ".", "~")):
+        raise NotFound(f"{file}: there is no file or folder {beside}")
+    return spec
+
+
+def apply(deploying: Deploying, file: Path) -> dict[str, str]:
+    """Return created, updated or unchanged for each name. The whole file is checked first."""
+    outcomes: dict[str, str] = {}
+    for spec in read_declaration(file):
+        try:
+            outcomes[spec.name] = _apply(deploying, spec)
+        except TensorherdError as error:
+            done = ", ".join(f"{name} is {outcome}" for name, outcome in outcomes.items())
+            raise type(error)(f"{spec.name} is not applied{f' ({done})' * bool(done)}: {error}") from None
+    return outcomes
+
+
+def _apply(deploying: Deploying, spec: DeploymentSpec) -> str:
+    def look() -> DeploymentStatus | None:
+        return next((d for d in deploying.connection.call("Status", Empty()).deployments if d.name == spec.name), None)
+
+    before, wanted = look(), spec.model_dump(mode="json")
+    if before is None or before.state == DeploymentState.FAILED or not before.HasField("spec"):
+        deploying.deploy(wanted.pop("model"), wanted)
+        return "created"
+    current = DeploymentSpec.from_struct(before.spec).model_dump(mode="json")
+    changes = {key: value for key, value in wanted.items() if value != current[key]}
+    if before.state in (DeploymentState.PLANNING, DeploymentState.DEPLOYING):
+        deploying.deploy(current.pop("model"), current)
+    if not changes:
+        return "unchanged"
+    deploying.update(spec.name, changes)  # A path always seems to differ, until it is found in the store as it is.
+    after = look()
+    return "unchanged" if after and after.spec == before.spec else "updated"

@@ -1,0 +1,142 @@
+"""What each part of a model takes in one precision on one kind of device."""
+
+import functools
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tensorherd.coordinator.planning.offers import Offer
+from tensorherd.coordinator.state import context_for
+from tensorherd.specs import GATHERED_TOKENS, PAGE_TOKENS, QUANTISED_GROUP, WIDENED_VALUES, DeploymentSpec
+from tensorherd.v1.model_pb2 import ModelProfile, Unit
+
+Table = NDArray[np.float64]
+"""[..., first layer, end layer]. Only the entries with first < end mean anything."""
+ByUnit = NDArray[np.float64]
+"""[..., each of `units`]"""
+TYPICAL_CONTEXT = 192
+"""Tokens that a sequence is taken to have cached."""
+WIDENING_TOKENS = 2.5
+"""Our kernels turn levels into weights for the arithmetic of this many more tokens."""
+WIDENING_BYTES = 16
+"""What torch's operations read and write instead, for each weight."""
+KERNEL_LAYER_SECONDS, TORCH_LAYER_SECONDS = 2e-5, 6e-4
+"""What a layer takes besides its products, in a recorded step and in one that runs through Python."""
+
+
+def units(profile: ModelProfile) -> list[Unit]:
+    return [*profile.layers, profile.embedding, profile.head]
+
+
+def spans(values: ByUnit) -> Table:
+    """The sum over each run of layers, with the embedding for the first stage and the head for the last."""
+    totals = np.concatenate([-values[..., -2:-1], values[..., :-2].cumsum(axis=-1)], axis=-1)
+    totals[..., -1] += values[..., -1]
+    table: Table = totals[..., None, :] - totals[..., :, None]
+    return table
+
+
+@dataclass(frozen=True)
+class Sliced:
+    """An amount in three parts: what every rank has, what goes by heads, and what goes by parts."""
+
+    whole: NDArray[np.float64]
+    by_heads: NDArray[np.float64]
+    by_parts: NDArray[np.float64]
+
+    def share(self, heads: float, parts: float) -> NDArray[np.float64]:
+        return self._total if heads == parts == 1 else self.whole + heads * self.by_heads + parts * self.by_parts
+
+    def __add__(self, other: "Sliced") -> "Sliced":
+        return Sliced(self.whole + other.whole, self.by_heads + other.by_heads, self.by_parts + other.by_parts)
+
+    @functools.cached_property
+    def _total(self) -> NDArray[np.float64]:
+        return self.whole + self.by_heads + self.by_parts
+
+
+class Costs:
+    def __init__(self, profile: ModelProfile, spec: DeploymentSpec, dtype: str, on_cpu: bool) -> None:
+        self.profile, self.spec, self.dtype = profile, spec, dtype
+        self.width, self._packed = (4 if dtype == "float32" else 2), on_cpu and dtype == "float32"
+        count = np.maximum(self._each("parameters"), 1)
+        whole, heads = self._each("whole_parameters") / count, self._each("head_parameters") / count
+        self.slices = Sliced(whole, heads, 1 - whole - heads)
+        """The shares of each unit's weights."""
+        self.is_layer = np.arange(len(count)) < len(profile.layers)
+        plain = self._each("packed_bytes") / count if self._packed else np.full(len(count), self.width)
+        bits = np.where(self.is_layer & (spec.quantize == "int4"), 4, 8) + 32 / QUANTISED_GROUP
+        matrices, narrow = self._each("quantizable_parameters"), bits / 8 if spec.quantize else plain
+        self._bytes = matrices * narrow + (self._each("parameters") - matrices) * plain
+        self._quantised = matrices / count * bool(spec.quantize)
+        self._active = self._each("active_parameters")
+        self._kv = self._each("kv_values") * self.width
+        self._kv_split = self._each("kv_split")
+        self.exchanges, self.exchanged_bytes = self._each("exchanges"), self._each("exchanged_values") * self.width
+        self.layer_seconds = self.is_layer * (KERNEL_LAYER_SECONDS if self._packed else TORCH_LAYER_SECONDS)
+        self.weights = self._tables(self._bytes, tied=profile.tied)
+        self.weights.whole[:] += profile.shared.packed_bytes if self._packed else profile.shared.parameters * self.width
+        self.pageable = self._tables(matrices * narrow * self.is_layer)
+        self.window = 2 * profile.largest_matrix * float(narrow[0])
+        """What streaming holds of the weights that it pages."""
+        self.memory = functools.cache(self._memory)
+        self.work = functools.cache(self._work)
+
+    def kv(self, tokens: int) -> Sliced:
+        size = self._kv * (-(-tokens // PAGE_TOKENS) * PAGE_TOKENS)
+        return Sliced(spans(size * (1 - self._kv_split)), spans(size * self._kv_split), spans(0 * size))
+
+    def layer_bytes(self, kv_tokens: int) -> float:
+        """The weights and cache of the layers alone."""
+        return float(self._bytes[:-2].sum() + self._kv.sum() * kv_tokens)
+
+    def working(self, split: bool) -> Table:
+        """Logits exist twice while they are sampled, and once more while they are gathered."""
+        spec, profile = self.spec, self.profile
+        activations = spec.step_tokens * profile.activation_values * 4
+        if not self._packed:  # Without our kernels, attention copies one layer's keys and values.
+            activations += 2 * max(GATHERED_TOKENS, context_for(spec, profile)) * int(self._kv.max())
+            activations += WIDENED_VALUES * WIDENING_BYTES * bool(spec.quantize)
+        others = self._each("state_bytes") * spec.max_batch
+        others[-1] = (2 + split) * min(spec.max_batch, spec.step_tokens) * profile.vocabulary * 4
+        return spans(others) + max(activations, profile.staging_bytes)
+
+    def _memory(self, kv_tokens: int, split: bool) -> Sliced:
+        total = self.weights + self.kv(kv_tokens)
+        return Sliced(total.whole + self.working(split), total.by_heads, total.by_parts)
+
+    def _work(self, batch: float) -> tuple[ByUnit, ByUnit, ByUnit]:
+        """For a step of `batch` tokens: the bytes of weights that are read, the operations, and the bytes of cache."""
+        count = np.maximum(self._each("parameters"), 1)
+        touched = 1 - (1 - np.minimum(self._active / count, 1)) ** batch
+        read, operations = self._bytes * touched, 2 * batch * self._active
+        if self._packed:
+            operations += 2 * WIDENING_TOKENS * self._quantised * count * touched
+        else:
+            read += WIDENING_BYTES * self._quantised * count * touched
+        return read, operations, batch * self._kv * min(TYPICAL_CONTEXT, context_for(self.spec, self.profile))
+
+    def _each(self, name: str) -> ByUnit:
+        return np.array([getattr(unit, name) for unit in units(self.profile)], np.float64)
+
+    def _tables(self, sizes: ByUnit, *, tied: bool = False) -> Sliced:
+        parts = sizes * np.array([self.slices.whole, self.slices.by_heads, self.slices.by_parts])
+        tables = spans(parts)
+        tables[:, 0, -1] -= parts[:, -1] * tied
+        return Sliced(*tables)
+
+
+class Kinds:
+    """The costs of one deployment on any device."""
+
+    def __init__(self, profile: ModelProfile, spec: DeploymentSpec) -> None:
+        self.profile, self.spec = profile, spec
+        self._costs = functools.cache(functools.partial(Costs, profile, spec))
+
+    def of(self, offer: Offer) -> Costs:
+        dtype, on_cpu = str(self.spec.dtype), offer.device == "cpu"
+        if dtype == "auto":  # A model that was trained in bfloat16 may overflow float16.
+            native = self.profile.dtype in {*(offer.dtypes or [self.profile.dtype])} & {"bfloat16", "float16"}
+            dtype = self.profile.dtype if native and not on_cpu else "float32"
+        return self._costs(dtype, on_cpu)

@@ -1,0 +1,1 @@
+"""Groups: a rendezvous, and collectives over links."""

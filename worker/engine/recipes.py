@@ -1,0 +1,140 @@
+"""Matches a checkpoint's tensors to a model's by transformers' own conversion rules."""
+
+import contextlib
+import copy
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
+
+from tensorherd.errors import BadData
+from tensorherd.weights.source import Source
+from tensorherd.worker.engine.hollow import HollowModel
+
+
+@dataclass(eq=False)
+class Recipe:
+    """How some stored tensors become some of the model's: renamed, or fused or split by a converter."""
+
+    targets: list[str]
+    converter: Any = None
+    stored: dict[str, str | None] = field(default_factory=dict)
+    """Each stored name, with the converter's pattern that it matched."""
+
+    def convert(self, model: HollowModel, tensors: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+        if self.converter is None:
+            return dict(zip(self.targets, tensors, strict=True))
+        converter = copy.deepcopy(self.converter)
+        for (name, pattern), tensor in zip(self.stored.items(), tensors, strict=True):
+            converter.add_tensor(self.targets[0], name, pattern, tensor)
+        try:
+            made = converter.convert(self.targets[0], model=model.module, config=model.module.config)
+        except Exception as error:
+            raise BadData(f"the checkpoint's tensors do not make up {self.targets[0]}: {error}") from None
+        return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+
+class Recipes:
+    """Raises `BadData` unless the checkpoint supplies every tensor, in the right shape."""
+
+    def __init__(self, model: HollowModel, source: Source) -> None:
+        self._model, self._source = model, source
+        self._by_target = {target: recipe for recipe in self._match() for target in recipe.targets}
+        # Of names that the model ties, and the checkpoint ties too, only one is read.
+        stored = {
+            name: id(model.expected[key]) for key, r in self._by_target.items() if not r.converter for name in r.stored
+        }
+        for target, recipe in list(self._by_target.items()):
+            alias = source.tensors[next(iter(recipe.stored))].alias
+            if recipe.converter is None and stored.get(alias) == id(model.expected[target]):
+                del self._by_target[target]
+        twins = {id(model.expected[name]): name for name in self._by_target if name in model.expected}
+        self.provider: dict[str, str] = {}
+        """For each of the model's tensors, itself or the tied one that the checkpoint holds."""
+        for name, tensor in model.expected.items():
+            if name not in self._by_target and id(tensor) not in twins:
+                raise BadData(f"the checkpoint lacks the tensor {name}, which the model needs")
+            self.provider[name] = name if name in self._by_target else twins[id(tensor)]
+        self._tied = defaultdict(list)
+        for name, provider in self.provider.items():
+            self._tied[provider].append(name)
+        for recipe in self.making(model.expected):
+            self._check(recipe)
+
+    def stored_dtype(self, name: str) -> str:
+        return self._source.tensors[next(iter(self._by_target[self.provider[name]].stored))].dtype
+
+    def stored_bytes(self, names: Iterable[str]) -> int:
+        return sum(self._source.tensors[name].size for name in self.stored_names(names))
+
+    def stored_names(self, names: Iterable[str]) -> list[str]:
+        return [name for recipe in self.making(names) for name in recipe.stored]
+
+    def making(self, names: Iterable[str]) -> list[Recipe]:
+        return list(dict.fromkeys(self._by_target[self.provider[name]] for name in names))
+
+    def is_read_by_rows(self, recipe: Recipe) -> bool:
+        """It is a matrix that is stored as it is kept."""
+        slots = [self._model.slots.get(name) for name in self._tied[recipe.targets[0]]]
+        return recipe.converter is None and all(slot and not slot.transposed for slot in slots)
+
+    def by_expert(self, recipe: Recipe) -> list[Recipe]:
+        """One for each expert, if the checkpoint stores them apart."""
+        shapes = {name: self._model.expected[name].shape for name in recipe.targets if name in self._model.expected}
+        stored, count = defaultdict(list), shapes[recipe.targets[0]][0]
+        for name, pattern in recipe.stored.items():
+            stored[pattern].append(name)
+        if any(len(shape) != 3 for shape in shapes.values()) or any(len(each) != count for each in stored.values()):
+            return []
+        parts = [
+            Recipe(recipe.targets, recipe.converter, {names[expert]: pattern for pattern, names in stored.items()})
+            for expert in range(count)
+        ]
+        with contextlib.suppress(BadData):
+            if all(self._outline(parts[0])[name].shape == (1, *shape[1:]) for name, shape in shapes.items()):
+                return parts
+        return []
+
+    def staging_bytes(self) -> int:
+        """A tensor that is read whole exists as it was read, and up to twice more while it is converted."""
+        whole = (each for each in self.making(self._model.expected) if not self.is_read_by_rows(each))
+        parts = ((self.by_expert(recipe) or [recipe])[0] for recipe in whole)
+        sizes = (
+            sum(self._source.tensors[n].size for n in each.stored) * (3 if each.converter else 1) for each in parts
+        )
+        return max(sizes, default=0)
+
+    def _outline(self, recipe: Recipe) -> dict[str, torch.Tensor]:
+        infos = [self._source.tensors[name] for name in recipe.stored]
+        outlines = (torch.empty(each.shape, dtype=getattr(torch, each.dtype), device="meta") for each in infos)
+        return recipe.convert(self._model, outlines)
+
+    def _check(self, recipe: Recipe) -> None:
+        made, expected = self._outline(recipe), self._model.expected
+        for name in (name for name in recipe.targets if name in expected):
+            if name not in made or made[name].shape != expected[name].shape:
+                found = list(made[name].shape) if name in made else "nothing"
+                raise BadData(f"the config calls for {name} of shape {list(expected[name].shape)}; found {found}")
+            if expected[name].is_floating_point() and (made[name].itemsize == 1 or not made[name].is_floating_point()):
+                raise BadData(f"{name} is stored as {made[name].dtype}; quantised checkpoints are not supported")
+
+    def _match(self) -> Iterator[Recipe]:
+        conversions, expected = self._model.conversions, self._model.expected
+        renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        converters = [each for each in conversions if isinstance(each, WeightConverter)]
+        by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
+        prefix, recipes = self._model.module.base_model_prefix, dict[str, Recipe]()
+        for name in sorted(self._source.tensors, key=dot_natural_key):
+            target, pattern = rename_source_key(name, renamings, converters, prefix, expected)
+            if target not in expected and name in expected:
+                target, pattern = name, None
+            if target in expected and pattern is None:
+                recipes.setdefault(target, Recipe([target], stored={name: None}))
+            elif target in expected and pattern is not None:
+                patterns = by_pattern[pattern].target_patterns
+                targets = [target.replace(patterns[0], each) for each in patterns]
+                recipes.setdefault(target, Recipe(targets, by_pattern[pattern])).stored[name] = pattern
+        return iter(recipes.values())
