@@ -51,7 +51,7 @@ def rows(hosts: str, launcher: list[str], layouts: list[dict[str, object]]) -> l
         for options in layouts:
             [plan] = client.plan(MODEL, name="bench", max_batch=STREAMS, **options).replicas
             model = client.deploy(MODEL, name="bench", max_batch=STREAMS, **options)
-            measured = asyncio.run(measure_all(cluster.token, [1, STREAMS], runs=1))
+            measured = asyncio.run(measure_all(cluster.token, [STREAMS, 1], runs=1))
             pairs = (
                 (plan.tokens_per_second, measured[1].decode),
                 (plan.batch_tokens_per_second, measured[STREAMS].decode),

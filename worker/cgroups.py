@@ -13,14 +13,16 @@ class Cgroups:
 
     def cores(self) -> float:
         """Infinite if there is no quota."""
-        shares = [math.inf]
+        return self.quota()[0]
+
+    def quota(self) -> tuple[float, float]:
+        """The tightest one, in cores, and its period in seconds."""
+        found = [(math.inf, 0.0)]
         for group in self._groups("cpu"):
-            quota = _words(group / "cpu.max") or _words(group / "cpu.cfs_quota_us") + _words(
-                group / "cpu.cfs_period_us"
-            )
-            if quota and quota[0].isdigit():
-                shares.append(int(quota[0]) / int(quota[1]))
-        return min(shares)
+            older = _words(group / "cpu.cfs_quota_us") + _words(group / "cpu.cfs_period_us")
+            if (quota := _words(group / "cpu.max") or older) and quota[0].isdigit():
+                found.append((int(quota[0]) / int(quota[1]), int(quota[1]) / 1e6))
+        return min(found)
 
     def memory(self) -> Iterator[tuple[int, int]]:
         """Each limit in bytes, with what is left of it. Cached files count as free."""

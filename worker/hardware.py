@@ -56,6 +56,7 @@ class Hardware:
             device.available_bytes = _free_on_gpu(device) if device.uuid else host_memory()[1]
             if device.name == "cpu":
                 device.share = min(self._allowed(), self._contended)
+                device.burst = device.share * Cgroups().quota()[1] * (device.share < self._contended)
                 device.bandwidth, device.flops = bandwidth * device.share, flops * device.share
         return self._devices
 

@@ -31,6 +31,8 @@ class Offer:
     flops: float
     share: float = 1
     """Of a CPU's time, which the two speeds include."""
+    burst: float = 0
+    """Seconds for which a quota lets it run at full speed."""
     dtypes: Sequence[str] = ()
     zone: str = ""
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -112,6 +114,7 @@ def offers(state: ClusterState, nodes: Iterable[Node], replaced: Collection[Plac
             bandwidth=share * _settled(device.bandwidth / share, alike[device.description, "bandwidth"]),
             flops=share * _settled(device.flops / share, alike[device.description, "flops"]),
             share=share,
+            burst=device.burst,
             dtypes=tuple(device.dtypes),
             zone=beat.zone,
             labels=beat.labels,

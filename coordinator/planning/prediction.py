@@ -48,4 +48,7 @@ def predict(kinds: Kinds, placement: Placement, offers: Iterable[Offer], streams
         disk = max(shard.paged_bytes / max(offer.disk_bandwidth, 1) for shard, offer in zip(shards, own, strict=True))
         table = Ranks.like(kinds, own, shards).seconds(pipeline.batch)
         seconds.append(float(table[shards[0].first_layer, shards[0].end_layer]) + disk)
-    return Prediction(pipeline.token_seconds(max(seconds), sum(seconds)), seconds, pipeline.links)
+    # A stage under a quota saves it up while it waits for the others. The search does not count on that.
+    firsts = (own[0] for _, own in stages)
+    saved = sum(min(each * o.share, o.burst) * (1 / o.share - 1) for each, o in zip(seconds, firsts, strict=True))
+    return Prediction(pipeline.token_seconds(max(seconds), sum(seconds) - saved), seconds, pipeline.links)

@@ -21,7 +21,7 @@ TYPICAL_BATCH = 8
 """Tokens in the step of `PlacedShard.seconds`."""
 STEP_SECONDS, SAMPLE_SECONDS, ANSWER_SECONDS = 6e-4, 1.5e-4, 2e-4
 """What Python takes: on every stage for a step, on the last for a token, and on the first for a token."""
-EXCHANGE_SECONDS = 3.8e-4
+EXCHANGE_SECONDS = 4e-4
 """And on a rank, for each other rank in an exchange."""
 NCCL = Hop(3e-5, 1e10)
 """Between the GPUs of one host. It is an estimate."""

@@ -139,6 +139,7 @@ class Device(_message.Message):
     UUID_FIELD_NUMBER: _builtins.int
     DTYPES_FIELD_NUMBER: _builtins.int
     SHARE_FIELD_NUMBER: _builtins.int
+    BURST_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """cpu, cuda:N or mps."""
     description: _builtins.str
@@ -153,6 +154,8 @@ class Device(_message.Message):
     """Of a CUDA device."""
     share: _builtins.float
     """The share of a CPU's time that the worker gets, which the two speeds include."""
+    burst: _builtins.float
+    """If that comes from a quota: the seconds that it may run at full speed after a rest."""
     @_builtins.property
     def dtypes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The precisions that it computes in."""
@@ -169,10 +172,11 @@ class Device(_message.Message):
         uuid: _builtins.str = ...,
         dtypes: _abc.Iterable[_builtins.str] | None = ...,
         share: _builtins.float = ...,
+        burst: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_bytes", b"available_bytes", "bandwidth", b"bandwidth", "description", b"description", "dtypes", b"dtypes", "flops", b"flops", "memory_bytes", b"memory_bytes", "name", b"name", "share", b"share", "uuid", b"uuid"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["available_bytes", b"available_bytes", "bandwidth", b"bandwidth", "burst", b"burst", "description", b"description", "dtypes", b"dtypes", "flops", b"flops", "memory_bytes", b"memory_bytes", "name", b"name", "share", b"share", "uuid", b"uuid"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
