@@ -1,5 +1,6 @@
 """Makes the deployments that a file declares be as it says."""
 
+import difflib
 import graphlib
 import os
 from pathlib import Path
@@ -12,14 +13,16 @@ from tensorherd.errors import InvalidRequest, NotFound, TensorherdError
 from tensorherd.specs import Declaration, DeploymentSpec
 from tensorherd.states import DeploymentState
 from tensorherd.v1.cluster_pb2 import DeploymentStatus
+from tensorherd.v1.plan_pb2 import PlanRequest
 from tensorherd.yamlfile import read_mapping
 
 
 def read_declaration(file: Path) -> list[DeploymentSpec]:
-    """In the file's order, but each after those that it is colocated with. Paths are from the file's folder."""
+    """Those that name their workers come first, and each after those that it is colocated with."""
     values, origins = read_mapping(file, InvalidRequest)
-    alone = "model" in values and "deployments" not in values
+    alone = values and difflib.get_close_matches("deployments", values) == []
     specs = [DeploymentSpec.parse(values, origins)] if alone else Declaration.parse(values, origins).deployments
+    specs = sorted(specs, key=lambda spec: not (spec.named_nodes or spec.zones or spec.labels or spec.require_device))
     by_name = {spec.name: _with_path(spec, file) for spec in specs}
     order = graphlib.TopologicalSorter[str](dict.fromkeys(by_name, ()))
     for spec in specs:
@@ -34,15 +37,21 @@ def _with_path(spec: DeploymentSpec, file: Path) -> DeploymentSpec:
     beside = as_path(spec.model if spec.model.startswith("~") else str(file.absolute().parent / spec.model))
     if beside and os.path.exists(beside):  # noqa: PTH110 - Path.exists raises on a name that is too long
         return spec.model_copy(update={"model": str(beside)})
-    if spec.model.startswith(("/", ".", "~")):
+    if as_path(spec.model):
         raise NotFound(f"{file}: there is no file or folder {beside}")
     return spec
 
 
 def apply(deploying: Deploying, file: Path) -> dict[str, str]:
     """Return created, updated or unchanged for each name. The whole file is checked first."""
-    outcomes: dict[str, str] = {}
-    for spec in read_declaration(file):
+    specs, outcomes = read_declaration(file), dict[str, str]()
+    for spec in specs:
+        outside = spec.model_copy(update={"colocate": sorted({*spec.colocate} - {each.name for each in specs})})
+        try:
+            deploying.connection.call("Plan", PlanRequest(spec=outside.to_struct(), names_only=True))
+        except (InvalidRequest, NotFound) as error:
+            raise type(error)(f"{file}: {spec.name}: {error}") from None
+    for spec in specs:
         try:
             outcomes[spec.name] = _apply(deploying, spec)
         except TensorherdError as error:

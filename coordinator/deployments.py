@@ -18,7 +18,7 @@ from tensorherd.coordinator.state import Deployment, shards_of
 from tensorherd.coordinator.views import deployment_status
 from tensorherd.descriptions import ClusterDescription
 from tensorherd.errors import AlreadyExists, InUse, InvalidRequest, NotFound, Unavailable, look_up, named
-from tensorherd.specs import DeploymentSpec
+from tensorherd.specs import CUT_KEYS, DeploymentSpec
 from tensorherd.states import DeploymentState
 from tensorherd.tasks import in_thread, wait_for_event
 from tensorherd.v1.cluster_pb2 import DeploymentStatus
@@ -74,7 +74,7 @@ class Deployments:
         def is_done(_: DeploymentStatus) -> bool:
             record = deployment.record
             proven = sum(each.proven for each in record.replicas)
-            whole = proven >= spec.replicas or deployment.asleep or record.HasField("update_failure")
+            whole = proven >= spec.replicas or spec.loading == "lazy" or record.HasField("update_failure")
             return (whole and not record.HasField("previous")) or (
                 deployment.spec != spec and not record.HasField("update_failure")
             )
@@ -90,6 +90,9 @@ class Deployments:
     async def plan(self, request: PlanRequest) -> PlanReply:
         spec, profile = DeploymentSpec.from_struct(request.spec), request.profile
         described = ClusterDescription.from_struct(request.cluster) if request.HasField("cluster") else None
+        if request.names_only:
+            check_names(self._state, spec)
+            return PlanReply()
         if len(profile.layers) > MOST_LAYERS:
             raise InvalidRequest(f"a profile has at most {MOST_LAYERS} layers")
         if not profile.layers:
@@ -129,7 +132,8 @@ class Deployments:
 
     def _merged(self, deployment: Deployment, options: dict[str, Any]) -> DeploymentSpec:
         old = deployment.spec
-        merged = old.model_dump(exclude_none=True) | options
+        replaced = set(CUT_KEYS) if any(map(options.get, CUT_KEYS)) else None  # A new cut takes the place of the old.
+        merged = old.model_dump(exclude_none=True, exclude=replaced) | options
         spec = DeploymentSpec.parse({key: value for key, value in merged.items() if value is not None})
         check_names(self._state, spec, old)
         return spec
@@ -154,7 +158,8 @@ class Deployments:
         record.ClearField("update_failure")
         generation = old.wanted.generation + reloads
         record.wanted.CopyFrom(Revision(spec=spec.to_struct(), profile=profile, generation=generation))
-        if reloads or spec.replicas > deployment.spec.replicas:
+        wakes = deployment.spec.loading == "lazy" != spec.loading
+        if reloads or wakes or spec.replicas > deployment.spec.replicas:
             record.previous.CopyFrom(old.wanted)
         for placement in old.replicas:
             if left and lasting_faults(self._state, deployment, placement, now):

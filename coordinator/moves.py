@@ -4,14 +4,14 @@ import contextlib
 import copy
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tensorherd.coordinator.faults import is_settled, lasting_faults
 from tensorherd.coordinator.planning.constraints import Constraints, with_left_out
 from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.mending import Held, Repair, reusing
 from tensorherd.coordinator.planning.offers import Offer
-from tensorherd.coordinator.planning.prediction import goal_streams, predict
+from tensorherd.coordinator.planning.prediction import goal_streams, predict, shared_between
 from tensorherd.coordinator.planning.replicas import place_replicas
 from tensorherd.coordinator.planning.shapes import is_as_asked, loosened
 from tensorherd.coordinator.reconciler import (
@@ -226,8 +226,7 @@ class Move:
     def _improve(self) -> Outcome:
         old, spec, freed = self._old, self._spec, self._freed[self._old.id]
         others, kinds = [each for each in self._record.replicas if each.id != old.id], Kinds(self._profile, spec)
-        shared = [(shard.node, shard.device) for each in others for shard in each.shards]
-        crowded = [_slowed(offer, 1 + shared.count(offer.place)) for offer in freed]
+        crowded = shared_between(others, freed, besides=1)
 
         def seconds(layout: Placement) -> float:
             return predict(kinds, layout, crowded, goal_streams(spec)).token_seconds
@@ -278,7 +277,3 @@ class Move:
             self._goal.name, reason, self._now + self._state.settings.replan_interval, hopeless and not command
         )
         return Outcome(setback=setback, wants_worker=wants_worker)
-
-
-def _slowed(offer: Offer, factor: int) -> Offer:
-    return replace(offer, bandwidth=offer.bandwidth / factor, flops=offer.flops / factor)

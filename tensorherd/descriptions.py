@@ -9,7 +9,6 @@ from tensorherd.fields import (
     CommaSeparated,
     Declared,
     DeviceName,
-    Duration,
     Lowercase,
     Name,
     Pairs,
@@ -18,15 +17,17 @@ from tensorherd.fields import (
     from_text,
 )
 from tensorherd.specs import Spec
-from tensorherd.units import parse_flops, parse_rate
+from tensorherd.units import parse_duration, parse_flops, parse_rate
 
 MOST_HOSTS = 256
 Rate = Annotated[float, from_text(parse_rate), Field(ge=1, le=1e18)]
 
 
 class Network(Declared):
-    latency: Duration = Field(3e-4, description="One way.")
-    bandwidth: Rate = 1.25e8
+    """What it leaves out is as it would be without it."""
+
+    latency: Annotated[float, from_text(parse_duration), Field(ge=0, le=3600)] | None = None
+    bandwidth: Rate | None = None
 
 
 class LinkDescription(Network):
@@ -50,7 +51,7 @@ class HostDescription(Declared):
     devices: list[DeviceDescription] = Field(min_length=1, max_length=16)
     zone: Text = ""
     labels: Annotated[dict[Name, Text], Pairs] = Field(default_factory=dict, max_length=64)
-    network: Network | None = None
+    network: Network = Field(default_factory=Network)
     disk: Size = 0
     disk_bandwidth: Rate = 5e8
 

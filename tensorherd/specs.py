@@ -26,6 +26,7 @@ _LOADING_KEYS = (
     *("tensor_parallel", "layers_per_shard", "shards", "cutter", "require_device", "prefer_device", "labels", "zones"),
     *("min_memory", "max_devices", "max_hosts", "colocate", "apart"),
 )
+CUT_KEYS = ("stages", "layers_per_shard", "shards", "cutter")
 IDLE_SECONDS = 300
 
 DeviceKind = Annotated[Literal["cpu", "cuda", "mps"], Lowercase]
@@ -116,7 +117,7 @@ class DeploymentSpec(Spec):
         None,
         ge=2,
         le=2**24,
-        description="The most tokens in a prompt and its answer. By default, the smaller of the model's and 8192.",
+        description="Of a prompt with its answer. By default, the least of the model's, `kv_tokens` and 8192.",
     )
     kv_tokens: int | None = Field(
         None,
@@ -188,7 +189,7 @@ class DeploymentSpec(Spec):
 
     @model_validator(mode="after")
     def _cut_is_one(self) -> Self:
-        if (given := [key for key in ("stages", "layers_per_shard", "shards", "cutter") if getattr(self, key)])[1:]:
+        if (given := [key for key in CUT_KEYS if getattr(self, key)])[1:]:
             raise ValueError(f"{given[0]} and {given[1]} each make the cut; give one of them")
         for cut in self.cuts:
             if self.tensor_parallel and len(cut.places) not in (0, self.tensor_parallel):

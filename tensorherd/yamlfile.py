@@ -22,7 +22,7 @@ def read_mapping(path: Path, kind: type[TensorherdError] = ConfigError) -> tuple
         _check_shape(data)
         root = yaml.compose(data, yaml.SafeLoader)
         if root is None or _is_null(root):
-            return {}, {}
+            return {}, {"": str(path)}
         if not isinstance(root, yaml.MappingNode):
             raise _problem("expected lines of the form `key: value`", root.start_mark)
         origins = {"": str(path)}
@@ -32,7 +32,7 @@ def read_mapping(path: Path, kind: type[TensorherdError] = ConfigError) -> tuple
     except yaml.MarkedYAMLError as error:
         # The library's own message quotes the line, which may hold a token.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise kind(f"{path}, line {line}: {error.problem}") from None
+        raise kind(f"{path}, line {line}: {', '.join(filter(None, (error.context, error.problem)))}") from None
     except yaml.reader.ReaderError as error:
         raise kind(f"{path} is not UTF-8 or UTF-16 text: {error.reason} at byte {error.position}") from None
 
@@ -72,5 +72,7 @@ def _plain(node: yaml.Node, path: str, file: str, origins: dict[str, str]) -> An
             raise _problem("a key must be plain text", key.start_mark)
         if (name := key.value if verbatim else key.value.lower().replace("-", "_")) in found:
             raise _problem(f"the key {name!r} appears twice", key.start_mark)
+        if path.endswith(("labels.", "node_weights.")) and _is_null(value):
+            raise _problem(f'{name} has no value; write "" for an empty one', key.start_mark)
         found[name] = None if _is_null(value) else inner(name, key, value)
     return {name: value for name, value in found.items() if value is not None}

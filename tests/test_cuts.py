@@ -83,7 +83,7 @@ def test_gloo_and_stages_of_unequal_degree_do_too(client, share, kind, options):
 def test_cuts_and_policies_are_the_users_own(client):
     model = client.deploy("share:llama", layers_per_shard=3, placement="last-first")
     assert layout(model) == [("4", 0, 3), ("3", 3, 4)]
-    model.update(layers_per_shard=None, cutter="one-and-the-rest")
+    model.update(cutter="one-and-the-rest")
     assert layout(model) == [("4", 0, 1), ("1", 1, 4)]
 
 
@@ -112,6 +112,9 @@ def test_a_lazy_deployment_loads_for_a_request_and_unloads_when_idle(four, clien
         wait_for(lambda: not client.status().deployment("llama").replicas and not processes())
         assert_says_what_transformers_says(model, share / "llama", PROMPTS)
         assert processes() == 2
+    wait_for(lambda: not processes())
+    model.update(loading="eager", idle_timeout=None)
+    assert [shard.state for shard in shards(model)] == ["ready"] * 2
 
 
 def test_a_plan_gives_the_layout_and_each_reason_and_changes_nothing(four, client, share):
@@ -165,6 +168,10 @@ def test_applying_a_file_twice_changes_nothing_and_applying_a_change_updates(fou
     assert "herd.yaml, line 6: unknown key 'stagse'; did you mean 'stages'" in fails(
         "apply", "-f", file, token=four.token
     )
+    file.write_text(text.replace("no,", "new,") + "- {model: share:gemma2, placement: memroy}\n")
+    with pytest.raises(InvalidRequest, match="gemma2: no placement is named"):
+        client.apply(file)
+    assert len(client.status().deployments) == 2
     file.write_text(text)
     assert client.apply(file) == {"no": "unchanged", "007": "updated"}
     assert client.status().to_dict()["deployments"][0]["spec"]["labels"] == {}

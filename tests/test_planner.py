@@ -186,8 +186,8 @@ def test_deployments_spread_over_equal_hosts():
 
 def test_a_preferred_kind_is_used_if_it_fits_and_a_gpu_without_bfloat16_computes_in_float32():
     gpu = offer("g", 9, 20, "cuda:0", dtypes=["float32", "float16"])
-    assert layout(plan(model_profile(), spec(prefer_device="cpu"), [offer("a", 9), gpu])) == {"a": 24}
-    [shard] = plan(model_profile(), spec(prefer_device="cpu"), [offer("a", 0.1), gpu]).shards
+    assert layout(*place_replicas(model_profile(), spec(prefer_device="cpu"), [offer("a", 9), gpu], [])) == {"a": 24}
+    [shard] = place_replicas(model_profile(), spec(prefer_device="cpu"), [offer("a", 0.1), gpu], [])[0].shards
     assert (shard.node, shard.dtype) == ("g", "float32")
 
 
@@ -212,7 +212,7 @@ def test_the_planner_is_within_two_percent_of_brute_force():
     assert len(found) > 50 and max(found) <= 1.02
 
 
-@pytest.mark.parametrize("hosts", [1, 2, 4, 5, 8, 20])
+@pytest.mark.parametrize("hosts", [1, 2, 4, 5, 8, 16])
 def test_adding_a_slow_host_or_one_behind_a_slow_link_never_makes_the_plan_slower(hosts):
     slow = Path(host="h", latency=0.03, bandwidth=1e6)
     for seed in range(4):
@@ -245,3 +245,23 @@ def test_caches_do_not_grow_at_the_cost_of_a_replica():
     assert len(place_replicas(model_profile(), spec(replicas=3), [offer("a", 3.01 * least)], [])) == 3
     with pytest.raises(DoesNotFit, match="3 of 4 replicas fit"):
         place_replicas(model_profile(), spec(replicas=4), [offer("a", 3.01 * least)], [])
+
+
+@pytest.mark.parametrize("options", [{"goal": "throughput"}, {}, {"prefer_device": "cuda"}])
+@pytest.mark.parametrize("others", [[], [offer("slow", 99, 0.1)]])
+def test_two_replicas_take_a_gpu_each_rather_than_both_or_a_very_slow_host(options, others):
+    hosts = [offer("a", 9, 20, "cuda:0"), offer("a", 9, 20, "cuda:1"), *others]
+    placed = place_replicas(model_profile(heads=4), spec(replicas=2, **options), hosts, [])
+    assert sorted(shard.device for each in placed for shard in each.shards) == ["cuda:0", "cuda:1"]
+
+
+@pytest.mark.parametrize("options", [{}, {"stages": 1}, {"stages": 2, "max_hosts": 1}])
+def test_a_policy_passes_over_a_device_that_is_in_the_way(options):
+    hosts = [offer("a", 0.05 + 1.5 * len(options), speed=9), offer("b", 9), offer("b", 9, device="cuda:0")]
+    assert layout(plan(model_profile(), spec(placement="compute", **options), hosts)).keys() == {"b"}
+
+
+@pytest.mark.parametrize(("gibibytes", "device"), [(9, "cuda:0"), (1, "cpu")])
+def test_a_shard_that_names_only_its_worker_gets_the_fastest_device_with_room(gibibytes, device):
+    hosts = [offer("a", 64), offer("a", gibibytes, 20, "cuda:0")]
+    assert plan(model_profile(), spec(shards="0-23@a"), hosts).shards[0].device == device

@@ -4,9 +4,9 @@ import copy
 import dataclasses
 import itertools
 
-from tensorherd.coordinator.planning.offers import PROCESS_BYTES
+from tensorherd.coordinator.planning.offers import PROCESS_BYTES, UNMEASURED, Hop
 from tensorherd.coordinator.state import ClusterState, Node
-from tensorherd.descriptions import ClusterDescription, HostDescription
+from tensorherd.descriptions import ClusterDescription, HostDescription, Network
 from tensorherd.errors import InvalidRequest, suggest
 from tensorherd.v1.node_pb2 import Device, Heartbeat, Path
 from tensorherd.v1.state_pb2 import NodeRecord
@@ -27,13 +27,19 @@ def described_state(description: ClusterDescription, real: ClusterState, now: fl
             state.nodes[key], hosts[key] = Node(NodeRecord(id=key, name=name), now, _heartbeat(host), True), host
     if len(hosts) * len(state.nodes) > MOST_PAIRS:
         raise InvalidRequest(f"{len(hosts)} hosts are too many to add to a cluster of {len(real.nodes)}")
+    usual = _over(UNMEASURED, description.network)
     for one, other in itertools.product(hosts, state.nodes):
-        own = [hosts[key].network or description.network for key in (one, other) if key in hosts]
-        _join(state, one, other, max(each.latency for each in own), min(each.bandwidth for each in own))
+        own = [_over(usual, hosts[key].network) for key in (one, other) if key in hosts]
+        _join(state, one, other, Hop(max(each.latency for each in own), min(each.bandwidth for each in own)))
     for link in description.links:
         for one, other in itertools.product(*(_ends(state, end) for end in link.between)):
-            _join(state, one, other, link.latency, link.bandwidth)
+            path = state.nodes[one].paths.get(other)
+            _join(state, one, other, _over(Hop(path.latency, path.bandwidth) if path and path.host else usual, link))
     return state
+
+
+def _over(base: Hop, network: Network) -> Hop:
+    return base._replace(**network.model_dump(include={"latency", "bandwidth"}, exclude_none=True))
 
 
 def _heartbeat(host: HostDescription) -> Heartbeat:
@@ -62,7 +68,7 @@ def _ends(state: ClusterState, name: str) -> list[str]:
     raise InvalidRequest(f"a link names {name[:80]!r}, which is no host or zone; {suggest(name, known)}")
 
 
-def _join(state: ClusterState, one: str, other: str, latency: float, bandwidth: float) -> None:
+def _join(state: ClusterState, one: str, other: str, hop: Hop) -> None:
     if one != other:
-        path = Path(host="described", latency=latency, bandwidth=bandwidth)
+        path = Path(host="described", latency=hop.latency, bandwidth=hop.bandwidth)
         state.nodes[one].paths[other] = state.nodes[other].paths[one] = path

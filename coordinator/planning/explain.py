@@ -6,7 +6,7 @@ from tensorherd.coordinator.checks import check_names
 from tensorherd.coordinator.planning.constraints import Constraints, with_left_out
 from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.offers import PROCESS_BYTES, SILENT, Offer, hop
-from tensorherd.coordinator.planning.prediction import goal_streams, predict
+from tensorherd.coordinator.planning.prediction import goal_streams, predict, shared_between
 from tensorherd.coordinator.planning.ranks import Ranks
 from tensorherd.coordinator.planning.replicas import place_replicas, remaining
 from tensorherd.coordinator.state import ClusterState, context_for, shards_of, stages_of
@@ -51,6 +51,7 @@ class Explanation:
         for offer in (offer for offer in free if offer.place not in places):
             left_out.append(LeftOut(node=offer.node_name, device=offer.device, reason=self._why_not(offer, used)))
         reply.left_out.extend(sorted(left_out, key=lambda each: (each.node, each.device)))
+        free = shared_between(placements, free)
         for placement in placements:
             reply.replicas.append(self._replica(placement, free))
             free = remaining(free, placement)

@@ -65,7 +65,7 @@ class Hop(NamedTuple):
         return self.latency + size / self.bandwidth
 
 
-WITHIN_HOST, UNMEASURED, UNMEASURED_ZONES = Hop(1.5e-4, 1e9), Hop(3e-4, 1.2e8), Hop(1e-3, 1.2e8)
+WITHIN_HOST, UNMEASURED, UNMEASURED_ZONES = Hop(1.5e-4, 1e9), Hop(3e-4, 1.25e8), Hop(1e-3, 1.25e8)
 SILENT = Hop(1, 1e4)
 """Still a number, so that a deployment which needs the link is tried, and fails with the cause."""
 

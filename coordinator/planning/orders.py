@@ -50,7 +50,7 @@ def first_orders(shape: Shape, seconds: Callable[[Offer], float], needed: float)
         *roomy[: max(MOST_RANKED // 2, shape.counts(shape.degrees[0])[0] * shape.degrees[0])],
     }
     offers = [offer for offer in offers if offer in kept]
-    near, far = _near_and_far(offers)
+    near, far = near_and_far(offers)
     tour = ranked(offers, locality, near[:1])
     position = {offer: at for at, offer in enumerate(tour)}
     rankings = [near + far, [*sorted(near, key=roomy.index), *far], tour, offers, *_by_hosts(shape, offers)]
@@ -64,7 +64,7 @@ def first_orders(shape: Shape, seconds: Callable[[Offer], float], needed: float)
                 yield order[::-1]  # The best is last, where the head is.
 
 
-def _near_and_far(offers: Sequence[Offer]) -> tuple[list[Offer], list[Offer]]:
+def near_and_far(offers: Sequence[Offer]) -> tuple[list[Offer], list[Offer]]:
     sample = offers[:: max(len(offers) // 16, 1)]
     distance = {a: statistics.median_low(hop(a, b).seconds() for b in sample if b is not a) for a in offers}
     limit = FAR * statistics.median_low(distance.values())

@@ -1,7 +1,8 @@
 """How fast a layout decodes."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.offers import Hop, Offer, hop
@@ -38,6 +39,13 @@ class Prediction:
     """Over all the streams."""
     stages: Sequence[float]
     links: Sequence[float]
+
+
+def shared_between(replicas: Iterable[Placement], offers: Iterable[Offer], besides: int = 0) -> list[Offer]:
+    """The devices as each replica finds them while all are busy, with `besides` more on every one."""
+    users = Counter((shard.node, shard.device) for placement in replicas for shard in placement.shards)
+    slowed = ((offer, max(users[offer.place] + besides, 1)) for offer in offers)
+    return [replace(offer, bandwidth=offer.bandwidth / count, flops=offer.flops / count) for offer, count in slowed]
 
 
 def predict(kinds: Kinds, placement: Placement, offers: Iterable[Offer], streams: int) -> Prediction:

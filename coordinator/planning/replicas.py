@@ -1,9 +1,13 @@
-"""Plans a deployment's missing replicas, on hosts of their own where it can."""
+"""Plans a deployment's missing replicas, on hosts of their own where that is not much slower."""
 
+import contextlib
+import enum
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.offers import Offer, planned_bytes
+from tensorherd.coordinator.planning.prediction import goal_streams, predict, shared_between
 from tensorherd.coordinator.planning.search import plan
 from tensorherd.coordinator.state import context_for
 from tensorherd.errors import DoesNotFit
@@ -11,18 +15,29 @@ from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.model_pb2 import ModelProfile
 from tensorherd.v1.state_pb2 import Placement
 
+SLOWER = 2
+"""How many times slower a replica may be, for the sake of sharing less."""
+
+
+class _Own(enum.Enum):
+    """What each replica has to itself, if it can."""
+
+    HOSTS = enum.auto()
+    DEVICES = enum.auto()
+    NOTHING = enum.auto()
+
 
 def place_replicas(
     profile: ModelProfile, spec: DeploymentSpec, free: Sequence[Offer], kept: Sequence[Placement]
 ) -> list[Placement]:
     """Return `kept` and the new ones. Caches stay at their least if larger ones would crowd out a replica."""
-    try:
-        return _place(profile, spec, free, kept)
-    except DoesNotFit:
-        least = spec.model_copy(update={"kv_tokens": spec.kv_tokens or context_for(spec, profile)})
-        if spec.replicas == 1 or least == spec:
-            raise
-        return _place(profile, least, free, kept)
+    least = spec.model_copy(update={"kv_tokens": spec.kv_tokens or context_for(spec, profile)})
+    preferred = [offer for offer in free if offer.kind == spec.prefer_device]
+    tries = [(offers, each) for offers in (preferred, free)[not preferred :] for each in (spec, least)[: spec.replicas]]
+    for offers, each in tries[:-1]:
+        with contextlib.suppress(DoesNotFit):
+            return _best(profile, each, offers, kept)
+    return _best(profile, tries[-1][1], free, kept)
 
 
 def remaining(free: Sequence[Offer], placement: Placement) -> list[Offer]:
@@ -38,14 +53,36 @@ def remaining(free: Sequence[Offer], placement: Placement) -> list[Offer]:
     ]
 
 
-def _place(
+def _best(
     profile: ModelProfile, spec: DeploymentSpec, free: Sequence[Offer], kept: Sequence[Placement]
 ) -> list[Placement]:
-    placements = list(kept)
-    while len(placements) < spec.replicas:
-        for offers, most_hosts in dict.fromkeys(_choices(free, placements, spec.replicas - len(placements))):
+    if spec.replicas == 1 or spec.placement != "auto":
+        return _place(profile, spec, free, kept, _Own.HOSTS)
+    kinds, found, lack = Kinds(profile, spec), [], DoesNotFit()
+    for own in _Own:
+        try:
+            placements = _place(profile, spec, free, kept, own)
+        except DoesNotFit as error:
+            lack = error
+            continue
+        shared = shared_between(placements, free)
+        seconds = [predict(kinds, each, shared, goal_streams(spec)).token_seconds for each in placements[len(kept) :]]
+        found.append((max(seconds, default=0), placements))
+        if not kept and found[0][0] <= 1.1 * min(seconds):  # Alike, so none was left with a slow host.
+            break
+    if not found:
+        raise lack
+    return next(placements for seconds, placements in found if seconds <= SLOWER * min(each for each, _ in found))
+
+
+def _place(
+    profile: ModelProfile, spec: DeploymentSpec, free: Sequence[Offer], kept: Sequence[Placement], own: _Own
+) -> list[Placement]:
+    placements, lack = list(kept), ""
+    while (left := spec.replicas - len(placements)) > 0:
+        for offers, most_hosts, most_devices in dict.fromkeys(_choices(free, placements, left, own)):
             try:
-                placements.append(plan(profile, spec, offers, most_hosts))
+                placements.append(plan(profile, spec, offers, most_hosts, most_devices))
                 break
             except DoesNotFit as error:
                 lack = str(error)
@@ -57,13 +94,29 @@ def _place(
     return placements
 
 
-def _choices(free: Sequence[Offer], others: Sequence[Placement], left: int) -> Iterator[tuple[tuple[Offer, ...], int]]:
-    """Devices, and the most hosts to take: first its part of the hosts that no replica has, and in the end anything."""
+def _choices(
+    free: Sequence[Offer], others: Sequence[Placement], left: int, own: _Own
+) -> Iterator[tuple[tuple[Offer, ...], int, int]]:
+    """Devices, with the most hosts and devices to take, or 0: first its part of what no replica has, then anything."""
     taken = planned_bytes(shard for placement in others for shard in placement.shards)
     hosts = {node for node, _ in taken}
-    apart = tuple(offer for offer in free if offer.node_id not in hosts)
-    if left > 1:
-        yield apart, max(len({offer.node_id for offer in apart}) // left, 1)
-    yield apart, 0
-    yield tuple(offer for offer in free if offer.place not in taken), 0
-    yield tuple(free), 0
+    if own is _Own.HOSTS:
+        apart = tuple(offer for offer in free if offer.node_id not in hosts)
+        count = len({offer.node_id for offer in _useful(apart, left)})
+        yield apart, _part(count, left), _part(len(_useful(apart, left)), left) * (count < left)
+        yield apart, 0, 0
+    if own is not _Own.NOTHING:
+        unused = tuple(offer for offer in free if offer.place not in taken)
+        yield unused, 0, _part(len(_useful(unused, left)), left)
+        yield unused, 0, 0
+    yield tuple(free), 0, 0
+
+
+def _part(count: int, left: int) -> int:
+    return max(count // left, 1) if left > 1 else 0
+
+
+def _useful(offers: Sequence[Offer], left: int) -> list[Offer]:
+    """A very slow device is no reason for one replica to take more of the others."""
+    speeds = sorted((offer.bandwidth for offer in offers), reverse=True)[:left]
+    return [offer for offer in offers if offer.bandwidth * 2 * SLOWER >= speeds[-1]]

@@ -1,10 +1,12 @@
 """Finds the devices, their order, the tensor degree and the cut that best meet a deployment's goal."""
 
 import bisect
+import contextlib
 import functools
 import itertools
 import math
 import secrets
+from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -14,7 +16,7 @@ from tensorherd.coordinator.planning.costs import Kinds, Table
 from tensorherd.coordinator.planning.cutting import Cutting, cheapest_cut, evened, fastest_cut, no_layers, timed
 from tensorherd.coordinator.planning.offers import RESERVE, Offer
 from tensorherd.coordinator.planning.policies import find_placement, ranked
-from tensorherd.coordinator.planning.prediction import Pipeline, goal_streams
+from tensorherd.coordinator.planning.prediction import Pipeline, goal_streams, predict
 from tensorherd.coordinator.planning.ranks import Ranks, Span, by_memory, by_speed, compromises
 from tensorherd.coordinator.planning.shapes import Group, Order, Shape
 from tensorherd.coordinator.state import context_for
@@ -35,15 +37,20 @@ SLACK = 1.03
 """An estimate may be this much too slow."""
 
 
-def plan(profile: ModelProfile, spec: DeploymentSpec, offers: Sequence[Offer], most_hosts: int = 0) -> Placement:
+def plan(
+    profile: ModelProfile, spec: DeploymentSpec, offers: Sequence[Offer], most_hosts: int = 0, most_devices: int = 0
+) -> Placement:
     """Return the best placement that fits, or raise `DoesNotFit` with the shortfall."""
-    preferred = [offer for offer in offers if offer.kind == spec.prefer_device]
-    if 0 < len(preferred) < len(offers):
-        try:
-            return plan(profile, spec, preferred, most_hosts)
-        except DoesNotFit:
-            pass
-    return _Search(Kinds(profile, spec), Shape(profile, spec, offers, most_hosts), offers).placement()
+    kinds, streams = Kinds(profile, spec), goal_streams(spec)
+    shape = Shape(kinds, offers, most_hosts, most_devices)
+    found = [_Search(kinds, shape, offers).placement()]
+    if len(offers) > THOROUGH_DEVICES and spec.placement == "auto" and not shape.cuts:
+        # Or a slow host more would end the thorough search over the others.
+        near, far = orders.near_and_far(sorted(offers, key=lambda offer: -offer.bandwidth)[: 4 * THOROUGH_DEVICES])
+        with contextlib.suppress(DoesNotFit):
+            found.insert(0, plan(profile, spec, (near + far)[:THOROUGH_DEVICES], most_hosts, most_devices))
+    seconds = [predict(kinds, each, offers, streams).token_seconds for each in found] if found[1:] else [0.0]
+    return found[seconds.index(min(seconds))]
 
 
 class _Search:
@@ -66,9 +73,7 @@ class _Search:
     def placement(self) -> Placement:
         shape = self._shape
         if policy := find_placement(self._spec.placement):
-            [degree], ranking = shape.degrees, ranked(shape.open, policy)
-            for count in (count for count in shape.counts(degree) if count * degree <= len(ranking) and not self._best):
-                self._consider([orders.grouped(ranking, degree, count)])
+            self._follow(ranked(shape.open, policy))
         else:
             self._search()
         if not self._best:
@@ -83,6 +88,21 @@ class _Search:
         kv_tokens = self._kv_tokens(stages)
         shards = [shard for ranks, span in stages for shard in ranks.placed(span, kv_tokens)]
         return Placement(id=secrets.token_hex(4), shards=shards, kv_tokens=kv_tokens)
+
+    def _follow(self, ranking: list[Offer]) -> None:
+        """The fewest from the top that fit. Failing that, without the device that is likeliest to be in the way."""
+        [degree] = self._shape.degrees
+        while counts := [count for count in self._shape.counts(degree) if count * degree <= len(ranking)]:
+            for count in counts:
+                self._consider([order := orders.grouped(ranking, degree, count)])
+                if self._best:
+                    return
+            if not (top := ranking[: counts[-1] * degree]):
+                return
+            rooms = Counter[str]()
+            for offer in ranking if not self._shape.allows(self._shape.completed(order)) else ():
+                rooms[offer.node_id] += 2**50 + offer.free_bytes
+            ranking.remove(min(top, key=lambda offer: (rooms[offer.node_id], offer.free_bytes)))
 
     def _search(self) -> None:
         needed = min(map(self._needed, self._offers)) * (not self._shape.cuts)
@@ -198,9 +218,9 @@ class _Search:
         limits = "".join(
             f" within --{key.replace('_', '-')}" for key in ("max_devices", "max_hosts") if getattr(spec, key)
         )
-        others = (
-            ", or free some disk" if spec.loading == "streaming" else "; --quantize or --loading streaming may do too"
-        )
+        others = "; --quantize or --loading streaming may do too"
+        if spec.loading == "streaming":
+            others = ", or free some disk" if sum(offer.disk_bytes for offer in roomiest) < weights else ""
         return DoesNotFit(
             f"{spec.name} needs {format_size(weights + kv + working)} ({format_size(weights)} weights, "
             f"{format_size(kv)} KV for {self._least_kv} tokens, {format_size(working)} activations); "

@@ -1,9 +1,11 @@
 """What a spec fixes of a layout: the cut, the numbers of stages and ranks, and named devices."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.offers import Offer
 from tensorherd.coordinator.state import context_for, stages_of
 from tensorherd.cuts import Cut, check_cuts, layers_text
@@ -25,7 +27,9 @@ def find_cutter(name: str) -> Cutter:
 
 
 def no_worker(spec: DeploymentSpec) -> str:
-    return f"no worker is available for {spec.name}; start one with `tensorherd worker --join TOKEN`"
+    limits = (spec.nodes, spec.zones, spec.labels, spec.require_device, spec.min_memory, spec.colocate, spec.apart)
+    advice = "loosen its constraints, or start one" if any(limits) else "start one"
+    return f"no worker is available for {spec.name}; {advice} with `tensorherd worker --join TOKEN`"
 
 
 def _written_cuts(profile: ModelProfile, spec: DeploymentSpec) -> list[Cut]:
@@ -66,9 +70,8 @@ def _check(profile: ModelProfile, spec: DeploymentSpec, degree: int) -> None:
 class Shape:
     """Raises if no layout can have it."""
 
-    def __init__(
-        self, profile: ModelProfile, spec: DeploymentSpec, offers: Sequence[Offer], most_hosts: int = 0
-    ) -> None:
+    def __init__(self, kinds: Kinds, offers: Sequence[Offer], most_hosts: int, most_devices: int) -> None:
+        profile, spec = kinds.profile, kinds.spec
         self._spec, self._layers, degree = spec, len(profile.layers), spec.tensor_parallel or 1
         self.cuts = _cuts(profile, spec, offers)
         _check(profile, spec, max([degree, *(len(cut.places) for cut in self.cuts)]))
@@ -77,7 +80,7 @@ class Shape:
             raise InvalidRequest(f"{spec.name} needs {needed} devices for its shards, more than --max-devices")
         if not offers:
             raise DoesNotFit(no_worker(spec))
-        self._pinned, self.open = _pin(self.cuts, offers)
+        self._pinned, self.open = _pin(kinds, self.cuts, offers)
         """The devices that no shard names."""
         if len(offers) < needed:
             stages = len(self.cuts) or spec.stages or 1
@@ -85,7 +88,7 @@ class Shape:
             have = ", ".join(map(str, offers[:16])) + ", ..." * (len(offers) > 16)
             raise DoesNotFit(f"{spec.name} needs a device for each of {each}; available: {have}. Add a worker.")
         free = spec.tensor_parallel is None and not (self.cuts or spec.stages) and spec.placement == "auto"
-        self._devices = min(len(offers), spec.max_devices or len(offers))
+        self._devices = min(filter(None, (len(offers), spec.max_devices, most_devices and max(most_devices, needed))))
         self.degrees = range(1, min(max(profile.splitting.heads, 1), self._devices) + 1) if free else [degree]
         self.most_hosts = min(filter(None, (spec.max_hosts, most_hosts, len(offers))))
 
@@ -104,12 +107,19 @@ class Shape:
         return len({offer.node_id for group in order for offer in group}) <= self.most_hosts
 
 
-def _pin(cuts: Sequence[Cut], offers: Sequence[Offer]) -> tuple[list[Group], list[Offer]]:
-    """A place without a device takes the roomiest that its host has left."""
-    left, found = sorted(offers, key=lambda offer: -offer.free_bytes), {}
+def _pin(kinds: Kinds, cuts: Sequence[Cut], offers: Sequence[Offer]) -> tuple[list[Group], list[Offer]]:
+    """A place without a device takes the fastest of its host's that has room, or else the roomiest."""
+
+    def merit(offer: Offer, cut: Cut) -> tuple[float, int]:
+        memory = kinds.of(offer).memory(kinds.spec.kv_tokens or context_for(kinds.spec, kinds.profile), False)
+        fits = memory.share(*[1 / len(cut.places)] * 2)[cut.first, cut.end] <= offer.free_bytes
+        return offer.bandwidth * fits, offer.free_bytes
+
+    left, found = list(offers), {}
     wanted = [(at, rank, place) for at, cut in enumerate(cuts) for rank, place in enumerate(cut.places)]
     for at, rank, place in sorted(wanted, key=lambda each: "/" not in each[2]):
-        offer = next((each for each in left if _is_at(place, each.node_name, each.device)), None)
+        there = (each for each in left if _is_at(place, each.node_name, each.device))
+        offer = max(there, key=functools.partial(merit, cut=cuts[at]), default=None)
         if offer is None and any(_is_at(place, each.node_name, each.device) for each in offers):
             raise InvalidRequest(f"{place} is named for more shards than it has devices; each needs one of its own")
         if offer is None:

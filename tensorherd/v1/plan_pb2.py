@@ -26,7 +26,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from tensorherd.v1 import model_pb2 as tensorherd_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tensorherd/v1/plan.proto\x12\rtensorherd.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x19tensorherd/v1/model.proto\"\x8c\x01\n\x0bPlanRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12(\n\x07\x63luster\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct\x12,\n\x07profile\x18\x03 \x01(\x0b\x32\x1b.tensorherd.v1.ModelProfile\"\xa6\x01\n\tPlanReply\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04goal\x18\x03 \x01(\t\x12\x13\n\x0bmax_context\x18\x04 \x01(\x05\x12/\n\x08replicas\x18\x05 \x03(\x0b\x32\x1d.tensorherd.v1.PlannedReplica\x12(\n\x08left_out\x18\x06 \x03(\x0b\x32\x16.tensorherd.v1.LeftOut\"\xc6\x01\n\x0ePlannedReplica\x12+\n\x06shards\x18\x01 \x03(\x0b\x32\x1b.tensorherd.v1.PlannedShard\x12\x0e\n\x06stages\x18\x02 \x01(\x05\x12\x17\n\x0ftensor_parallel\x18\x03 \x01(\x05\x12\x11\n\tkv_tokens\x18\x04 \x01(\x03\x12\x19\n\x11tokens_per_second\x18\x05 \x01(\x01\x12\x1f\n\x17\x62\x61tch_tokens_per_second\x18\x06 \x01(\x01\x12\x0f\n\x07streams\x18\x07 \x01(\x05\"\x8e\x02\n\x0cPlannedShard\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06layers\x18\x04 \x03(\x05\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\r\n\x05share\x18\x06 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x03\x12\x15\n\rweights_bytes\x18\x08 \x01(\x03\x12\x10\n\x08kv_bytes\x18\t \x01(\x03\x12\x15\n\rprocess_bytes\x18\n \x01(\x03\x12\x13\n\x0bpaged_bytes\x18\x0b \x01(\x03\x12\x12\n\nfree_bytes\x18\x0c \x01(\x03\x12\x0f\n\x07seconds\x18\r \x01(\x01\x12\x14\n\x0clink_seconds\x18\x0e \x01(\x01\"7\n\x07LeftOut\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tensorherd/v1/plan.proto\x12\rtensorherd.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x19tensorherd/v1/model.proto\"\xa0\x01\n\x0bPlanRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12(\n\x07\x63luster\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct\x12,\n\x07profile\x18\x03 \x01(\x0b\x32\x1b.tensorherd.v1.ModelProfile\x12\x12\n\nnames_only\x18\x04 \x01(\x08\"\xa6\x01\n\tPlanReply\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05model\x18\x02 \x01(\t\x12\x0c\n\x04goal\x18\x03 \x01(\t\x12\x13\n\x0bmax_context\x18\x04 \x01(\x05\x12/\n\x08replicas\x18\x05 \x03(\x0b\x32\x1d.tensorherd.v1.PlannedReplica\x12(\n\x08left_out\x18\x06 \x03(\x0b\x32\x16.tensorherd.v1.LeftOut\"\xc6\x01\n\x0ePlannedReplica\x12+\n\x06shards\x18\x01 \x03(\x0b\x32\x1b.tensorherd.v1.PlannedShard\x12\x0e\n\x06stages\x18\x02 \x01(\x05\x12\x17\n\x0ftensor_parallel\x18\x03 \x01(\x05\x12\x11\n\tkv_tokens\x18\x04 \x01(\x03\x12\x19\n\x11tokens_per_second\x18\x05 \x01(\x01\x12\x1f\n\x17\x62\x61tch_tokens_per_second\x18\x06 \x01(\x01\x12\x0f\n\x07streams\x18\x07 \x01(\x05\"\x8e\x02\n\x0cPlannedShard\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x0e\n\x06layers\x18\x04 \x03(\x05\x12\x0c\n\x04rank\x18\x05 \x01(\x05\x12\r\n\x05share\x18\x06 \x01(\x01\x12\x14\n\x0cmemory_bytes\x18\x07 \x01(\x03\x12\x15\n\rweights_bytes\x18\x08 \x01(\x03\x12\x10\n\x08kv_bytes\x18\t \x01(\x03\x12\x15\n\rprocess_bytes\x18\n \x01(\x03\x12\x13\n\x0bpaged_bytes\x18\x0b \x01(\x03\x12\x12\n\nfree_bytes\x18\x0c \x01(\x03\x12\x0f\n\x07seconds\x18\r \x01(\x01\x12\x14\n\x0clink_seconds\x18\x0e \x01(\x01\"7\n\x07LeftOut\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,13 +34,13 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tensorherd.v1.plan_pb2', _g
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PLANREQUEST']._serialized_start=101
-  _globals['_PLANREQUEST']._serialized_end=241
-  _globals['_PLANREPLY']._serialized_start=244
-  _globals['_PLANREPLY']._serialized_end=410
-  _globals['_PLANNEDREPLICA']._serialized_start=413
-  _globals['_PLANNEDREPLICA']._serialized_end=611
-  _globals['_PLANNEDSHARD']._serialized_start=614
-  _globals['_PLANNEDSHARD']._serialized_end=884
-  _globals['_LEFTOUT']._serialized_start=886
-  _globals['_LEFTOUT']._serialized_end=941
+  _globals['_PLANREQUEST']._serialized_end=261
+  _globals['_PLANREPLY']._serialized_start=264
+  _globals['_PLANREPLY']._serialized_end=430
+  _globals['_PLANNEDREPLICA']._serialized_start=433
+  _globals['_PLANNEDREPLICA']._serialized_end=631
+  _globals['_PLANNEDSHARD']._serialized_start=634
+  _globals['_PLANNEDSHARD']._serialized_end=904
+  _globals['_LEFTOUT']._serialized_start=906
+  _globals['_LEFTOUT']._serialized_end=961
 # @@protoc_insertion_point(module_scope)

@@ -27,6 +27,9 @@ class PlanRequest(_message.Message):
     SPEC_FIELD_NUMBER: _builtins.int
     CLUSTER_FIELD_NUMBER: _builtins.int
     PROFILE_FIELD_NUMBER: _builtins.int
+    NAMES_ONLY_FIELD_NUMBER: _builtins.int
+    names_only: _builtins.bool
+    """Only check that the workers, deployments and plug-ins which the spec names exist."""
     @_builtins.property
     def spec(self) -> _struct_pb2.Struct:
         """The keys of a deployment spec, as in docs/reference.md."""
@@ -45,10 +48,11 @@ class PlanRequest(_message.Message):
         spec: _struct_pb2.Struct | None = ...,
         cluster: _struct_pb2.Struct | None = ...,
         profile: _model_pb2.ModelProfile | None = ...,
+        names_only: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "profile", b"profile", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "profile", b"profile", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cluster", b"cluster", "names_only", b"names_only", "profile", b"profile", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
