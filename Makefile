@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-long lint protos reference bench bench-serving bench-placement bench-store bench-faults simulate soak
+.PHONY: install demo test test-long lint protos reference bench bench-serving bench-placement bench-store bench-faults architectures simulate soak
 .NOTPARALLEL:
 
 install: .venv/installed
@@ -46,7 +46,7 @@ bench-serving: install
 
 bench-placement: install
 	$(BIN)/python -m benchmarks.planning
-	$(BIN)/python -m tests.support.brute_force 1000
+	$(BIN)/python -m tests.support.brute_force 400
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.perplexity
 
@@ -56,6 +56,9 @@ bench-store: install
 bench-faults: install
 	$(BIN)/python -m benchmarks.failover
 	$(BIN)/python -m benchmarks.scale
+
+architectures: install
+	$(BIN)/python -m tests.support.architectures
 
 simulate: install
 	$(BIN)/python -m tests.support.simulation 10000

@@ -16,7 +16,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, Unpack
 import grpc
 
 from tensorherd.client import requests
-from tensorherd.client.blocking import Client
+from tensorherd.client.blocking import Client, Model
 from tensorherd.client.connection import Attempts, Line, Note, methods
 from tensorherd.client.requests import Messages, ModelName, Prompt, SamplingOptions
 from tensorherd.client.results import Output
@@ -174,18 +174,24 @@ class AsyncModel:
     client: AsyncClient
     name: str
 
-    async def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Output:
+    async def generate(self, prompt: Prompt = None, **options: Unpack[SamplingOptions]) -> Output:
         return Output.of([piece async for piece in self._pieces(prompt, options)])
 
     async def chat(self, messages: Messages, **options: Unpack[SamplingOptions]) -> Output:
         return Output.of([piece async for piece in self._pieces(requests.as_messages(messages), options)])
 
     async def stream(
-        self, prompt: Prompt | Messages, **options: Unpack[SamplingOptions]
+        self, prompt: Prompt | Messages = None, **options: Unpack[SamplingOptions]
     ) -> AsyncGenerator[Output, None]:
         async with contextlib.aclosing(self._pieces(prompt, options)) as pieces:
             async for piece in pieces:
                 yield Output.of([piece])
+
+    forward = _awaited(Model.forward)
+    embed = _awaited(Model.embed)
+
+    async def _blocking(self) -> Model:
+        return Model(await self.client._blocking(), self.name)
 
     async def update(self, **changes: Any) -> None:
         await self.client.update(self.name, **changes)

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
@@ -22,6 +22,8 @@ from tensorherd.tokens import Token
 from tensorherd.v1.cluster_pb2 import Event, EventsRequest, TokenInfo
 
 if TYPE_CHECKING:
+    import torch
+
     from tensorherd.client.weights import Weights
 
 
@@ -155,16 +157,34 @@ class Model:
     client: Client
     name: str
 
-    def generate(self, prompt: Prompt, **options: Unpack[SamplingOptions]) -> Output:
-        """Continue text, or a list of token ids."""
+    def generate(self, prompt: Prompt = None, **options: Unpack[SamplingOptions]) -> Output:
+        """Continue text or a list of token ids. A model that hears or sees takes named tensors, also as keywords."""
         return Output.of(self._pieces(prompt, options))
 
     def chat(self, messages: Messages, **options: Unpack[SamplingOptions]) -> Output:
         return Output.of(self._pieces(requests.as_messages(messages), options))
 
-    def stream(self, prompt: Prompt | Messages, **options: Unpack[SamplingOptions]) -> Generator[Output, None, None]:
+    def stream(
+        self, prompt: Prompt | Messages = None, **options: Unpack[SamplingOptions]
+    ) -> Generator[Output, None, None]:
         """The pieces of an answer as they come. Closing or dropping the iterator cancels the rest."""
         return (Output.of([piece]) for piece in self._pieces(prompt, options))
+
+    def forward(self, /, **inputs: Any) -> dict[str, "torch.Tensor"]:
+        """Named tensors in and out, as the model's own `forward` has them."""
+        return self._outputs(requests.forward_request(self.name, inputs))
+
+    def embed(self, texts: str | Iterable[str | Sequence[int]]) -> "torch.Tensor":
+        """[texts, size], or [size] for one string."""
+        vectors = self._outputs(requests.embed_request(self.name, texts))["embeddings"]
+        return vectors[0] if isinstance(texts, str) else vectors
+
+    def _outputs(self, request: Any) -> dict[str, "torch.Tensor"]:
+        while True:
+            if requests.is_of_one_version(
+                pieces := list(self.client.connection.resumed("Generate", request, requests.note_piece))
+            ):
+                return dict(requests.with_torch("client.tensors").joined(pieces))
 
     def update(self, **changes: Any) -> None:
         self.client.update(self.name, **changes)

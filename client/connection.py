@@ -16,8 +16,9 @@ from tensorherd.tokens import Token
 from tensorherd.units import Address
 from tensorherd.v1.catalog_pb2_grpc import CatalogStub
 from tensorherd.v1.cluster_pb2_grpc import ClusterStub
+from tensorherd.v1.inference_pb2 import Slice
 from tensorherd.v1.inference_pb2_grpc import InferenceStub
-from tensorherd.wire.channels import CLIENT_KEEPALIVE, Contact, contact
+from tensorherd.wire.channels import CLIENT_KEEPALIVE, MAX_MESSAGE_BYTES, Contact, contact
 from tensorherd.wire.status import COORDINATORS_KEY, calling
 
 Note = Callable[[Any, Any], bool]
@@ -25,7 +26,17 @@ Note = Callable[[Any, Any], bool]
 
 
 def methods(channel: Any) -> dict[str, Any]:
-    return {**vars(ClusterStub(channel)), **vars(InferenceStub(channel)), **vars(CatalogStub(channel))}
+    inference = InferenceStub(channel)
+
+    def generate(request: Any, **options: Any) -> Any:
+        if request.ByteSize() <= MAX_MESSAGE_BYTES:
+            return inference.Generate(request, **options)
+        data = request.SerializeToString()
+        return inference.GenerateLarge(
+            (Slice(data=data[at : at + 2**20]) for at in range(0, len(data), 2**20)), **options
+        )
+
+    return {**vars(ClusterStub(channel)), **vars(CatalogStub(channel)), "Generate": generate}
 
 
 class Line:

@@ -31,6 +31,7 @@ def write_folder(source: Source, names: Sequence[str], folder: Path, on_bytes: C
             raise AlreadyExists(f"{folder / taken[0]} is there already; choose another folder")
         partial.mkdir(parents=True)
         for name in source.files:
+            (partial / name).parent.mkdir(exist_ok=True)
             (partial / name).write_bytes(source.read_file(name))
         with (partial / SINGLE).open("wb") as file, contextlib.closing(read_parts(source, names)) as parts:
             file.write(len(text).to_bytes(8, "little") + text)
@@ -40,6 +41,7 @@ def write_folder(source: Source, names: Sequence[str], folder: Path, on_bytes: C
             file.flush()
             os.fsync(file.fileno())
         for name in (*source.files, SINGLE):
+            (folder / name).parent.mkdir(exist_ok=True)
             (partial / name).rename(folder / name)
     except OSError as error:
         raise InvalidRequest(f"cannot write to {folder}: {error.strerror}") from None

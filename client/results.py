@@ -66,7 +66,7 @@ class Plan:
 
     def __init__(self, message: PlanReply) -> None:
         self._message, self.name, self.goal, self.max_context = message, message.name, message.goal, message.max_context
-        self.replicas, self.left_out = list(message.replicas), list(message.left_out)
+        self.replicas, self.left_out, self.notes = list(message.replicas), list(message.left_out), list(message.notes)
 
     def to_dict(self) -> dict[str, Any]:
         return plain(self._message)

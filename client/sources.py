@@ -2,16 +2,26 @@
 
 import contextlib
 import functools
-import importlib
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from huggingface_hub import constants
 
+from tensorherd.client.requests import as_path, with_torch
 from tensorherd.errors import InvalidRequest, NeedsUpload, NotFound, Unavailable
-from tensorherd.weights.checkpoint import SIDE_FILES, VOCABULARIES, Checkpoint, Layout, Origin, is_pickled, read_file
+from tensorherd.weights.checkpoint import (
+    ADAPTER_CONFIG,
+    SIDE_FILES,
+    VOCABULARIES,
+    Checkpoint,
+    Layout,
+    Origin,
+    is_pickled,
+    parse_json,
+    read_file,
+)
 from tensorherd.weights.folder import Folder, cached_repository, snapshot
 from tensorherd.weights.hub import HubRepository
 from tensorherd.weights.source import Source
@@ -19,11 +29,6 @@ from tensorherd.wire.codecs import Bytes
 
 HUB_SECONDS = 30
 T = TypeVar("T")
-
-
-def with_torch(module: str) -> Any:
-    """torch is imported only when a tensor is touched."""
-    return importlib.import_module(f"tensorherd.{module}")
 
 
 def open_path(path: Path) -> Source:
@@ -39,6 +44,38 @@ def open_path(path: Path) -> Source:
 
 
 def open_layout(layout: Layout) -> Source:
+    """An adapter alone comes with the base that it names."""
+    if not layout.lacks_base:
+        return _open_files(layout)
+    origin = layout.origin
+    config = parse_json(read_file(origin, ADAPTER_CONFIG), ADAPTER_CONFIG) if ADAPTER_CONFIG in origin.names else {}
+    if not (name := str(config.get("base_model_name_or_path") or "")):
+        raise InvalidRequest(f"{origin.label} is an adapter, and no {ADAPTER_CONFIG} names its base_model_name_or_path")
+    # Only the caller's own adapter may name a folder on this machine.
+    path, revision = as_path(name) if isinstance(origin, Folder) else None, config.get("revision")
+    try:
+        base = Layout(Folder(snapshot(path), name) if path else open_hub(f"{name}@{revision}" if revision else name))
+    except (NotFound, InvalidRequest) as error:
+        raise type(error)(f"the base of the adapter {origin.label} cannot be opened: {error}") from None
+    if ADAPTER_CONFIG in base.side_files:
+        raise InvalidRequest(f"the base of the adapter {origin.label} has an adapter of its own; merge that first")
+    return Adapted(_open_files(base), _open_files(layout))
+
+
+class Adapted:
+    def __init__(self, base: Source, adapter: Source) -> None:
+        self._base, self._adapter, self.tensors = base, adapter, {**base.tensors, **adapter.tensors}
+        self._files = inheriting(*({name: each.read_file(name) for name in each.files} for each in (adapter, base)))
+        self.files = list(self._files)
+
+    def read(self, tensor: str, start: int, stop: int) -> Bytes:
+        return (self._adapter if tensor in self._adapter.tensors else self._base).read(tensor, start, stop)
+
+    def read_file(self, name: str) -> bytes:
+        return self._files[name]
+
+
+def _open_files(layout: Layout) -> Source:
     if not any(map(is_pickled, layout.files)):
         return Checkpoint(layout)
     pickles = with_torch("weights.pickles")

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,8 +10,12 @@ from typing import Any
 import torch
 
 from tensorherd.errors import InvalidRequest
+from tensorherd.v1.inference_pb2 import Piece
+from tensorherd.v1.link_pb2 import Tensor
+from tensorherd.weights.checkpoint import ADAPTER_CONFIG
 from tensorherd.weights.source import PART_BYTES, PARTS_AHEAD, Source, TensorInfo, ahead, is_tensor_name, read_tensors
-from tensorherd.wire.tensors import dtype_name, from_bytes, to_bytes
+from tensorherd.wire.compression import Compression
+from tensorherd.wire.tensors import decode, dtype_name, encode, from_bytes, to_bytes
 
 
 class StateDict:
@@ -61,15 +66,21 @@ def from_memory(given: Any) -> StateDict:
         raise InvalidRequest(
             f"weights are a state dict, a model, a path or a model's name, not a {type(given).__name__}"
         )
-    model: Any = given
-    files = {}
+    model: Any = (
+        getattr(given, "module", given) if isinstance(given, torch.nn.parallel.DistributedDataParallel) else given
+    )
+    model, files = getattr(model, "_orig_mod", model), {}
+    named = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
+    if named is not model and "default" in model.peft_config:
+        options = model.peft_config["default"].to_dict()
+        files[ADAPTER_CONFIG] = json.dumps(options, default=lambda each: sorted(each)).encode()
     if hasattr(getattr(model, "config", None), "to_json_string"):
         config = copy.deepcopy(model.config)
-        config.dtype, config.architectures = model.dtype, [type(model).__name__]
+        config.dtype, config.architectures = model.dtype, [type(named).__name__]
         files["config.json"] = config.to_json_string().encode()
     if generation := getattr(model, "generation_config", None):
         files["generation_config.json"] = generation.to_json_string().encode()
-    return StateDict(model.state_dict(), files)
+    return StateDict(given.state_dict(), files)
 
 
 def load_whole(source: Source, names: Sequence[str], on_bytes: Callable[[int], None]) -> dict[str, torch.Tensor]:
@@ -129,3 +140,25 @@ def _pieces(out: torch.Tensor, start: int, shape: tuple[int, ...], width: int, p
         else:
             block = (some[-1] - some[0] + 1, *shape[1:])
             yield out[at : at + group], offset, block, [slice(None, None, rows.step), *rest]
+
+
+def to_input(name: str, value: Any) -> Tensor:
+    try:
+        tensor = torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError, OverflowError) as error:
+        raise InvalidRequest(f"{name} is not a tensor, an array or a regular list of numbers: {error}") from None
+    return encode(tensor, Compression("none"), math.inf)
+
+
+def joined(pieces: Sequence[Piece]) -> dict[str, torch.Tensor]:
+    """After a failover, some rows come twice."""
+    rows, outputs = max((max(piece.rows, default=0) + 1 for piece in pieces), default=0), dict[str, torch.Tensor]()
+    for piece in pieces:
+        for name, tensor in ((name, decode(each)) for name, each in piece.outputs.items()):
+            if list(piece.rows) in ([], list(range(rows))):
+                outputs[name] = tensor
+                continue
+            if name not in outputs:
+                outputs[name] = tensor.new_empty(rows, *tensor.shape[1:])
+            outputs[name][list(piece.rows)] = tensor
+    return outputs

@@ -13,7 +13,7 @@ from google.protobuf.empty_pb2 import Empty
 from tensorherd.client.connection import Connection
 from tensorherd.client.export import write_folder
 from tensorherd.client.lease import leased
-from tensorherd.client.requests import ModelName, as_path, model_name, texts
+from tensorherd.client.requests import ModelName, as_path, model_name, texts, with_torch
 from tensorherd.client.results import Description, Statistics, StoredVersion
 from tensorherd.client.sources import (
     Rescued,
@@ -23,7 +23,6 @@ from tensorherd.client.sources import (
     open_layout,
     open_path,
     side_files,
-    with_torch,
 )
 from tensorherd.client.upload import Progress, Upload
 from tensorherd.errors import ConfigError, InvalidRequest, NeedsUpload, Unavailable, look_up

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from tensorherd.coordinator.planning.ranks import TYPICAL_BATCH, transport
-from tensorherd.coordinator.state import ClusterState, Deployment, context_for, stages_of
+from tensorherd.coordinator.state import ClusterState, Deployment, batch_for, context_for, stages_of
 from tensorherd.v1.node_pb2 import Assignment, Peer, ShardAssignment
 from tensorherd.v1.state_pb2 import PlacedShard, Placement
 
@@ -50,6 +50,7 @@ def _shard(
         model=revision.profile.model,
         proved_with=revision.profile.proved_with,
         id=shard.id,
+        method=revision.profile.method,
         resume_key=deployment.resume_key(revision),
         device=shard.device,
         dtype=shard.dtype,
@@ -59,6 +60,8 @@ def _shard(
         quiet_seconds=SLACK * shard.seconds * max(spec.step_tokens / TYPICAL_BATCH, 1) / stretches,
     )
     assignment.spec["max_context"] = context_for(spec, revision.profile)
+    assignment.spec["max_batch"] = running = batch_for(spec, revision.profile)
+    assignment.spec["max_queue"] = min(spec.max_queue + spec.max_batch - running, 2**16)
     if shard.share.ranks:
         assignment.share.CopyFrom(shard.share)
         assignment.splitting.CopyFrom(revision.profile.splitting)

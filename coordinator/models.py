@@ -70,8 +70,8 @@ class Models:
 
     @contextlib.asynccontextmanager
     async def deployed(self, spec: DeploymentSpec, stored: ModelProfile) -> AsyncIterator[ModelProfile]:
-        """A stored profile that does not say how the model splits or quantises is made again."""
-        whole = stored.HasField("splitting") or not stored.layers
+        """A stored profile that does not say how the model runs or splits is made again."""
+        whole = stored.HasField("method") or not stored.layers
         yield stored if whole else await self._profile(stored.model, self._prover(spec, anywhere=True))
 
     def _prover(self, spec: DeploymentSpec, anywhere: bool) -> Node:
@@ -86,9 +86,7 @@ class Models:
             model.SerializeToString(),
             (each.record.wanted.profile for each in self._state.deployments.values()),
         )
-        known = self._profiles.get(key) or next(
-            (p for p in stored if p.model == model and p.HasField("splitting")), None
-        )
+        known = self._profiles.get(key) or next((p for p in stored if p.model == model and p.HasField("method")), None)
         return self._profiles.put(key, known or await self.workers.profile(model, node))
 
     async def held(self, profile: ModelProfile, nodes: Sequence[Node]) -> Held:

@@ -12,6 +12,7 @@ from weakref import WeakKeyDictionary
 
 from tensorherd.coordinator.assignments import is_stranded
 from tensorherd.coordinator.balancing import Candidate, choose
+from tensorherd.coordinator.batches import spread
 from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.ledger import Ledger
 from tensorherd.coordinator.reconciler import Goal
@@ -63,9 +64,18 @@ class Router:
         self._sessions: dict[str, Session] = {}
         self._traffic = WeakKeyDictionary[Deployment, _Traffic]()
 
-    async def generate(self, request: GenerateRequest, address: str) -> AsyncGenerator[Piece, None]:
+    def generate(self, request: GenerateRequest, address: str) -> AsyncGenerator[Piece, None]:
         check_sampling(request.sampling)
         deployment = look_up("deployment", request.deployment, self._state.deployments)
+        if request.task in (GenerateRequest.FORWARD, GenerateRequest.EMBED):
+            return spread(request, deployment, lambda part: self._route(deployment, part, address))
+        if request.task != GenerateRequest.GENERATE:
+            raise InvalidRequest("a request's task is GENERATE, FORWARD or EMBED")
+        return self._route(deployment, request, address)
+
+    async def _route(
+        self, deployment: Deployment, request: GenerateRequest, address: str
+    ) -> AsyncGenerator[Piece, None]:
         traffic, sticky = self._traffic.setdefault(deployment, _Traffic()), deployment.spec.sticky
         key = "" if sticky == "off" else request.session or address * (sticky == "address")
         call, first = _Call(deployment, request, key, time.monotonic()), True

@@ -1,11 +1,13 @@
 """The `Cluster` and `Inference` services."""
 
+import contextlib
 import copy
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from google.protobuf.empty_pb2 import Empty
 from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import DecodeError
 
 from tensorherd.coordinator.access import GRANTS, Access
 from tensorherd.coordinator.catalog import Census
@@ -15,9 +17,10 @@ from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.state import Node, shards_of
 from tensorherd.coordinator.views import cluster_status
-from tensorherd.errors import DoesNotFit, InUse
-from tensorherd.specs import DeploymentSpec, TokenSpec
+from tensorherd.errors import DoesNotFit, InUse, InvalidRequest
+from tensorherd.specs import MAX_INPUT_BYTES, DeploymentSpec, TokenSpec
 from tensorherd.tasks import wait_for_event
+from tensorherd.units import format_size
 from tensorherd.v1.cluster_pb2 import (
     ClusterStatus,
     CreatedToken,
@@ -31,9 +34,10 @@ from tensorherd.v1.cluster_pb2 import (
     TokenInfo,
     TokenList,
 )
-from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
+from tensorherd.v1.inference_pb2 import GenerateRequest, Piece, Slice
 from tensorherd.v1.plan_pb2 import PlanReply, PlanRequest
 from tensorherd.weights.names import describe
+from tensorherd.wire.channels import MAX_MESSAGE_BYTES
 from tensorherd.wire.server import Call, Context
 
 
@@ -41,8 +45,23 @@ class InferenceService:
     def __init__(self, router: Router) -> None:
         self._router = router
 
-    def Generate(self, request: GenerateRequest, context: Context) -> AsyncIterator[Piece]:
+    def Generate(self, request: GenerateRequest, context: Context) -> AsyncGenerator[Piece, None]:
         return self._router.generate(request, context.peer().rpartition(":")[0])
+
+    async def GenerateLarge(self, slices: AsyncIterator[Slice], context: Context) -> AsyncIterator[Piece]:
+        data = bytearray()
+        async for each in slices:
+            data += each.data
+            if len(data) > MAX_INPUT_BYTES + MAX_MESSAGE_BYTES:
+                raise InvalidRequest(f"a request holds at most {format_size(MAX_INPUT_BYTES)}")
+        try:
+            request = GenerateRequest.FromString(bytes(data))
+        except DecodeError:
+            raise InvalidRequest("the slices do not make up a request") from None
+        del data
+        async with contextlib.aclosing(self.Generate(request, context)) as pieces:
+            async for piece in pieces:
+                yield piece
 
 
 class ClusterService:

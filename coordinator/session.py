@@ -13,7 +13,7 @@ from tensorherd.coordinator.ledger import Ledger
 from tensorherd.coordinator.state import Deployment, Route
 from tensorherd.errors import Overloaded, TensorherdError
 from tensorherd.tasks import run_together, wait_for_event
-from tensorherd.v1.inference_pb2 import GenerateRequest, Piece, Sampling, TokenIds
+from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
 from tensorherd.v1.node_pb2 import Peer
 from tensorherd.v1.shard_pb2 import Answer, Order
 from tensorherd.v1.shard_pb2_grpc import ReplicaStub
@@ -23,7 +23,7 @@ from tensorherd.wire.dialer import Dialer
 from tensorherd.wire.link import PURPOSE_KEY, Stream
 from tensorherd.wire.status import from_message, to_message
 
-_PROBE = GenerateRequest(token_ids=TokenIds(ids=[0]), sampling=Sampling(max_tokens=1))
+_PROBE = GenerateRequest(task=GenerateRequest.CHECK)
 RECHECK_SECONDS = 0.2
 """Between health checks while their verdict is in doubt."""
 

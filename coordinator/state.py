@@ -12,10 +12,10 @@ from google.protobuf.message import Message
 from tensorherd.coordinator.breakers import Breaker, Health
 from tensorherd.errors import look_up
 from tensorherd.settings import CoordinatorSettings
-from tensorherd.specs import DEFAULT_CONTEXT, DeploymentSpec, PublicationSpec
+from tensorherd.specs import DEFAULT_CONTEXT, DEFAULT_POSITIONS, UNBOUNDED, DeploymentSpec, PublicationSpec
 from tensorherd.states import NodeState, ShardState
 from tensorherd.units import Address
-from tensorherd.v1.model_pb2 import Error, ModelProfile
+from tensorherd.v1.model_pb2 import Error, Method, ModelProfile
 from tensorherd.v1.node_pb2 import Heartbeat, Path, Peer, ShardReport
 from tensorherd.v1.state_pb2 import (
     ClusterRecord,
@@ -30,6 +30,7 @@ from tensorherd.v1.state_pb2 import (
 from tensorherd.v1.store_pb2 import Holdings, Version
 
 BUSY_SHARE = 0.9
+MOST_APART = 8
 _PENDING = ShardReport(state=ShardState.PENDING)
 
 
@@ -135,7 +136,14 @@ class Route:
 
 
 def context_for(spec: DeploymentSpec, profile: ModelProfile) -> int:
+    if profile.method.decoding == Method.NONE and profile.max_context >= UNBOUNDED:
+        return spec.max_context or max(DEFAULT_POSITIONS, profile.positions)
     return spec.max_context or min(DEFAULT_CONTEXT, profile.max_context, spec.kv_tokens or DEFAULT_CONTEXT)
+
+
+def batch_for(spec: DeploymentSpec, profile: ModelProfile) -> int:
+    """Sequences that run one at a time gain nothing from being many, and each may hold a large state."""
+    return spec.max_batch if profile.method.decoding == Method.FLAT else min(spec.max_batch, MOST_APART)
 
 
 def stages_of(placement: Placement) -> list[list[PlacedShard]]:

@@ -87,7 +87,7 @@ class Declared(BaseModel):
         for key in path:
             if isinstance(key, str):
                 if key not in declared.model_fields:
-                    break
+                    continue
                 keys.append(key)
                 kinds = (kind := declared.model_fields[key].annotation, *get_args(kind))
                 if not (inner := [each for each in kinds if isinstance(each, type(Declared))]):

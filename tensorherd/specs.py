@@ -1,6 +1,7 @@
 """What a user asks of the cluster."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from google.protobuf.json_format import MessageToDict
@@ -8,11 +9,15 @@ from google.protobuf.struct_pb2 import Struct
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tensorherd.cuts import Cut, check_cuts
-from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Pairs, Size, Text
+from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Pairs, Size, Text, from_text
 from tensorherd.retries import Backoff, Growth
 
 PAGE_TOKENS = 16
 DEFAULT_CONTEXT = 8192
+DEFAULT_POSITIONS = 1536
+"""For an encoder that states no limit: 30 s of speech, or 600 pixels square in patches of 16."""
+UNBOUNDED = 2**20
+"""The context of a model that states none. No context may be longer."""
 GATHERED_TOKENS = 2**14
 """The most cached tokens that attention through torch copies out of their pages at once, but for one long sequence."""
 WIDENED_VALUES = 2**21
@@ -24,10 +29,16 @@ _LOADING_KEYS = (
     *("stages", "dtype", "nodes", "max_context", "kv_tokens", "max_batch", "max_queue", "step_tokens"),
     *("compression", "compression_level", "compression_min_size", "quantize", "transport", "goal", "placement"),
     *("tensor_parallel", "layers_per_shard", "shards", "cutter", "require_device", "prefer_device", "labels", "zones"),
-    *("min_memory", "max_devices", "max_hosts", "colocate", "apart"),
+    *("min_memory", "max_devices", "max_hosts", "colocate", "apart", "towers"),
 )
 CUT_KEYS = ("stages", "layers_per_shard", "shards", "cutter")
 IDLE_SECONDS = 300
+MAX_INPUT_BYTES, MAX_OUTPUT_BYTES = 2**27, 2**29
+"""Of a request with tensors or images, and of the outputs of one pass."""
+PASS_TOKENS = 1024
+"""Tokens or patches in one padded batch, unless a single input has more."""
+WINDOW_POOL = 2**14
+"""Tokens that layers with a sliding window may cache at least, so that many short sequences find room."""
 
 DeviceKind = Annotated[Literal["cpu", "cuda", "mps"], Lowercase]
 Names = Annotated[list[Name], CommaSeparated]
@@ -37,6 +48,13 @@ Shards = Annotated[
     AfterValidator(lambda shards: list(map(str, check_cuts(list(map(Cut.parse, shards)))))),
 ]
 Scope = Literal["infer", "operator", "admin", "join"]
+
+
+def window_pages(window: int, kv_tokens: int, max_context: int, max_batch: int, step_tokens: int) -> tuple[int, int]:
+    """For layers with a sliding window: the most pages that one sequence holds, and the pages for them all."""
+    ring = -(-(window + step_tokens) // PAGE_TOKENS) + 1
+    wanted = max(-(-kv_tokens // max_context) * (ring + 1), WINDOW_POOL // PAGE_TOKENS)
+    return ring, min(-(-kv_tokens // PAGE_TOKENS), max_batch * (ring + 1), wanted)
 
 
 class Spec(Declared):
@@ -50,6 +68,30 @@ class Spec(Declared):
     @classmethod
     def from_struct(cls, struct: Struct) -> Self:
         return cls.parse(MessageToDict(struct))
+
+
+class Tower(Declared):
+    """Constraints for one part of a model, beside those of the whole."""
+
+    nodes: Names = Field(default_factory=list, max_length=1024)
+    zones: Annotated[list[Text], CommaSeparated] = Field(default_factory=list, max_length=1024)
+    labels: Annotated[dict[Name, Text], Pairs] = Field(default_factory=dict, max_length=64)
+    require_device: Annotated[list[DeviceKind], CommaSeparated] = Field(default_factory=list, max_length=3)
+
+    def allows(self, node: str, zone: str, labels: Mapping[str, str], kind: str) -> bool:
+        listed = ((node, self.nodes), (zone, self.zones), (kind, self.require_device))
+        return all(each in (known or [each]) for each, known in listed) and self.labels.items() <= dict(labels).items()
+
+
+def _towers(text: str) -> dict[str, dict[str, list[str]]]:
+    """From `vision:node=a,decoder:require-device=cuda`."""
+    found: dict[str, dict[str, list[str]]] = {}
+    for item in text.split(","):
+        if not (match := re.fullmatch(r"(\w+):([\w-]+)=(.*)", item.strip())):
+            raise ValueError(f"{item[:80]!r} is not TOWER:KEY=VALUE, such as vision:node=a")
+        key = match[2].replace("-", "_") + "s" * (match[2] in ("node", "zone", "label"))
+        found.setdefault(match[1], {}).setdefault(key, []).append(match[3])
+    return found
 
 
 class DeploymentSpec(Spec):
@@ -75,7 +117,7 @@ class DeploymentSpec(Spec):
     shards: Shards = Field(
         default_factory=list, max_length=1024, description="The whole cut: `0-9`, `10-19@b/cuda:0`, `20-29@c+d`."
     )
-    cutter: Name | None = Field(None, description="A plug-in that makes the cut.")
+    cutter: Name | None = Field(None, description="What makes the cut: `towers`, or a plug-in.")
     transport: Annotated[Literal["auto", "link", "gloo", "nccl"], Lowercase] = Field(
         "auto",
         description="Between tensor ranks: link, or unencrypted gloo or nccl. `auto` is nccl among one host's GPUs.",
@@ -113,6 +155,11 @@ class DeploymentSpec(Spec):
     max_hosts: int | None = Field(None, ge=1, le=10**6, description="The most workers for one replica.")
     colocate: Names = Field(default_factory=list, max_length=64, description="Use only workers of these deployments.")
     apart: Names = Field(default_factory=list, max_length=64, description="Share no worker with these deployments.")
+    towers: Annotated[dict[Annotated[Name, Lowercase], Tower], from_text(_towers)] = Field(
+        default_factory=dict,
+        max_length=8,
+        description="Constraints for a part of the model, as `vision:node=a` or `decoder:require-device=cuda`.",
+    )
     max_context: int | None = Field(
         None,
         ge=2,
@@ -180,7 +227,8 @@ class DeploymentSpec(Spec):
 
     @property
     def named_nodes(self) -> set[str]:
-        return {*self.nodes, *self.node_weights, *(node for cut in self.cuts for node in cut.nodes)}
+        parts: list[Cut | Tower] = [*self.cuts, *self.towers.values()]
+        return {*self.nodes, *self.node_weights, *(node for part in parts for node in part.nodes)}
 
     def loads_like(self, other: "DeploymentSpec") -> bool:
         """Whether shards that were loaded for one serve for the other."""

@@ -51,9 +51,9 @@ def test_a_refused_deployment_leaves_nothing(client, model, options, error, mess
 
 
 def test_a_model_that_is_not_proved_is_refused(client, share):
-    tiny_model("bloom").save_pretrained(share / "bloom")
-    with pytest.raises(UnsupportedModel, match="share:bloom is refused"):
-        client.deploy("share:bloom")
+    tiny_model("llama", is_causal=False).save_pretrained(share / "acausal")
+    with pytest.raises(UnsupportedModel, match="share:acausal is refused"):
+        client.deploy("share:acausal")
 
 
 def test_a_shard_that_cannot_load_fails_the_deployment(client, share):

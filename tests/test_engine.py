@@ -6,47 +6,27 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tensorherd import BadData, UnsupportedModel
-from tensorherd.v1.model_pb2 import PinnedModel
+from tensorherd.v1.model_pb2 import Method
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.weights.checkpoint import Checkpoint, Layout
 from tensorherd.weights.folder import Folder
 from tensorherd.worker.engine import backend_cpu
 from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.examples import Case, Examples
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.metadata import read_config
 from tensorherd.worker.engine.paging import Pager
-from tensorherd.worker.engine.profile import profile
 from tensorherd.worker.engine.stage import Stage, choose_backend
-from tests.support.models import TINY, VOCABULARY, random_prompts, reference_model, tiny_model
+from tensorherd.worker.engine.trial import generate
+from tests.support.architectures import assert_matches_transformers, profiled, stages_of
+from tests.support.models import TINY, VOCABULARY, random_prompts, tiny_model
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
-def profiled(folder):
-    return profile(PinnedModel(origin="m"), Checkpoint(Layout(Folder(folder, "m"))))
-
-
-def assert_matches_transformers(folder, device="cpu", dtype="float32", tolerance=1e-4):
-    source, [tokens] = Checkpoint(Layout(Folder(folder, "m"))), random_prompts([50])
-    backend, limits = choose_backend(device, dtype), Limits(32, 2, 64, 64)
-    stages = [Stage(read_config(source), layers, backend, limits) for layers in (range(1), range(1, 4))]
-    for stage in stages:
-        stage.load(source)
-        stage.warm_up(stage.step_sizes[0])
-    expected = reference_model(folder)(torch.tensor([tokens])).logits[0].detach()
-    for start, end in ((0, 21), (21, 48), (48, 49), (49, 50)):
-        segment = Segment(start=start, count=end - start, pages=[2, 0, 3, 1], sample=True)
-        step = Step(token_ids=tokens[start:end], segments=[segment])
-        logits = stages[1].run(step, stages[0].run(step, {}))["logits"]
-        torch.testing.assert_close(logits[0].float().cpu(), expected[end - 1], rtol=0, atol=tolerance)
-    return stages
-
-
 @pytest.mark.parametrize("kind", TINY)
 def test_a_cut_model_matches_transformers_on_recorded_steps(share, kind):
-    described = profiled(share / kind)
-    assert (len(described.layers), described.splitting.heads) == (4, 2)
-    assert all(stage.is_recorded for stage in assert_matches_transformers(share / kind))
+    assert all(stage.flat.is_recorded for stage in assert_matches_transformers(share / kind))
 
 
 @needs_gpu
@@ -69,22 +49,36 @@ def test_sixteen_bit_weights_in_several_files_stay_narrow_and_exact(tmp_path, st
     assert_matches_transformers(tmp_path)
     described = profiled(tmp_path)
     assert described.tied
-    assert described.head.packed_bytes == VOCABULARY * 72 * 2
+    assert described.head.packed_bytes == VOCABULARY * 72 * 2 + 72 * 4
     parts = [*described.layers, described.embedding, described.shared]
-    assert sum(unit.parameters for unit in parts) == model.num_parameters()
+    assert sum(unit.parameters for unit in parts) == model.num_parameters() - 72
 
 
 def test_a_step_that_cannot_be_recorded_still_runs(tmp_path):
     tiny_model("llama", rope_parameters={"rope_type": "dynamic", "factor": 2.0}).save_pretrained(tmp_path)
-    assert not any(stage.is_recorded for stage in assert_matches_transformers(tmp_path))
+    assert not any(stage.flat.is_recorded for stage in assert_matches_transformers(tmp_path))
 
 
-def test_the_context_stops_where_longrope_would_change_a_whole_batch(tmp_path):
+def test_long_context_rope_turns_each_sequence_of_a_batch_by_its_own_length(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 12, "long_factor": [4.0] * 12}
-    tiny_model("phi3", hidden_size=144, original_max_position_embeddings=256, rope_parameters=rope).save_pretrained(
-        tmp_path
+    model = tiny_model("phi3", hidden_size=144, original_max_position_embeddings=32, rope_parameters=rope)
+    model.save_pretrained(tmp_path)
+    cases = [Case(tokens, len(tokens) - 6, {}) for tokens in random_prompts([20, 36, 50])]
+    stages = stages_of(tmp_path, described := profiled(tmp_path), (0, 2, 4))
+    for case, found in zip(cases, generate(stages, cases), strict=True):
+        expected = [
+            model(torch.tensor([case.tokens[:end]])).logits[0, -1] for end in range(case.prompt, len(case.tokens))
+        ]
+        torch.testing.assert_close(found, torch.stack(expected).detach(), rtol=0, atol=1e-4)
+    assert (described.max_context, stages[0].flat.is_recorded) == (4096, True)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_sliding_window_holds_only_its_windows_pages(share, dtype):
+    [stage, _] = assert_matches_transformers(
+        share / "gemma3_text", "cpu", dtype, 1e-4 if dtype == "float32" else 0.03, length=400
     )
-    assert profiled(tmp_path).max_context == 256
+    assert (stage.limits.pool(windowed=True), stage.limits.pool(windowed=False)) == (10, 50)
 
 
 def test_the_profile_counts_experts_and_recurrent_state(share):
@@ -96,17 +90,17 @@ def test_the_profile_counts_experts_and_recurrent_state(share):
 
 def test_the_proof_catches_an_engine_that_ignores_the_window(share, monkeypatch):
     monkeypatch.setattr(backend_cpu.KernelPages, "_window", property(lambda _: 0, lambda *_: None), raising=False)
-    with pytest.raises(UnsupportedModel, match="differs from transformers"):
-        profiled(share / "gemma3_text")
+    method = profiled(share / "gemma3_text").method
+    assert method.decoding != Method.FLAT and "differs from transformers" in method.not_flat
 
 
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
         ({"model_type": "made_up", "auto_map": {}}, "code from a model's repository is never run"),
-        ({"model_type": "t5"}, "not a causal language model"),
+        ({"architectures": ["MyLlama"], "auto_map": {}}, "needs code from its repository"),
         ({"quantization_config": {"quant_method": "awq"}}, r"quantised \(awq\)"),
-        ({"model_type": "bloom"}, "is refused"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}}, "nvfp4"),
         ({"is_causal": False}, "neither causal nor a sliding window"),
     ],
 )
@@ -140,7 +134,7 @@ class Conversions(dict):
 
 class Counting:
     def __init__(self, source):
-        self._source, self.tensors, self.bytes = source, source.tensors, 0
+        self._source, self.tensors, self.files, self.bytes = source, source.tensors, [], 0
 
     def read(self, tensor, start, stop):
         self.bytes += stop - start
@@ -151,9 +145,10 @@ class Counting:
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)])
 def test_converted_weights_are_not_read_again_and_paging_changes_no_bit(share, tmp_path, kind, device):
     source, cache, found = Checkpoint(Layout(Folder(share / kind, "m"))), Conversions(), []
+    given = (read_config(source), profiled(share / kind).method, Examples(source), range(4))
     step = Step(token_ids=[5, 6, 7], segments=[Segment(count=3, pages=[0], sample=True)])
     for pager in (None, Pager(tmp_path, 10**5)):
-        stage = Stage(read_config(source), range(4), choose_backend(device, "float32"), Limits(8, 1, 16, 16))
+        stage = Stage(*given, choose_backend(device, "float32"), Limits(8, 1, 16, 16))
         stage.load(counted := Counting(source), Keeping("int4", cache, pager))
         found.append((counted.bytes, stage.run(step, {})["logits"].clone()))
     assert found[1][0] < found[0][0] / 20 and torch.equal(found[0][1], found[1][1])

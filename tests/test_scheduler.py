@@ -33,7 +33,7 @@ class Ring:
             self.steps.append(step)
             self.results.append(self._run(step))
         assert len(self.results) <= self.stages
-        for sequence, _, _ in self.scheduler.complete(self.results.popleft()) if self.results else ():
+        for sequence, _ in self.scheduler.complete(self.results.popleft()) if self.results else ():
             if len(sequence.tokens) == self.wanted[sequence]:
                 self.remove(sequence)
 

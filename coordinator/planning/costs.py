@@ -7,9 +7,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorherd.coordinator.planning.offers import Offer
-from tensorherd.coordinator.state import context_for
-from tensorherd.specs import GATHERED_TOKENS, PAGE_TOKENS, QUANTISED_GROUP, WIDENED_VALUES, DeploymentSpec
-from tensorherd.v1.model_pb2 import ModelProfile, Unit
+from tensorherd.coordinator.state import batch_for, context_for
+from tensorherd.specs import (
+    GATHERED_TOKENS,
+    PAGE_TOKENS,
+    PASS_TOKENS,
+    QUANTISED_GROUP,
+    UNBOUNDED,
+    WIDENED_VALUES,
+    DeploymentSpec,
+    window_pages,
+)
+from tensorherd.v1.model_pb2 import Method, ModelProfile, Unit
 
 Table = NDArray[np.float64]
 """[..., first layer, end layer]. Only the entries with first < end mean anything."""
@@ -17,6 +26,8 @@ ByUnit = NDArray[np.float64]
 """[..., each of `units`]"""
 TYPICAL_CONTEXT = 192
 """Tokens that a sequence is taken to have cached."""
+TYPICAL_ANSWER = 64
+"""Tokens over which an encoder's one pass is spread."""
 WIDENING_TOKENS = 2.5
 """Our kernels turn levels into weights for the arithmetic of this many more tokens."""
 WIDENING_BYTES = 16
@@ -65,42 +76,65 @@ class Costs:
         self.slices = Sliced(whole, heads, 1 - whole - heads)
         """The shares of each unit's weights."""
         self.is_layer = np.arange(len(count)) < len(profile.layers)
-        plain = self._each("packed_bytes") / count if self._packed else np.full(len(count), self.width)
+        compressed, stored = self._each("compressed_parameters"), self._each("compressed_bytes")
+        dense = self._each("parameters") - compressed
+        plain = self._each("packed_bytes") / np.maximum(dense, 1) if self._packed else np.full(len(count), self.width)
         bits = np.where(self.is_layer & (spec.quantize == "int4"), 4, 8) + 32 / QUANTISED_GROUP
         matrices, narrow = self._each("quantizable_parameters"), bits / 8 if spec.quantize else plain
-        self._bytes = matrices * narrow + (self._each("parameters") - matrices) * plain
-        self._quantised = matrices / count * bool(spec.quantize)
+        self._bytes = matrices * narrow + (dense - matrices) * plain + stored
+        self._quantised = (matrices * bool(spec.quantize) + compressed) / count
+        self._decoding, self._windowed = profile.method.decoding, self._each("window_values") * self.width
+        self._decodes = np.array([unit.tower in ("", "decoder") for unit in units(profile)]) & (
+            self._decoding != Method.NONE
+        )
         self._active = self._each("active_parameters")
         self._kv = self._each("kv_values") * self.width
         self._kv_split = self._each("kv_split")
         self.exchanges, self.exchanged_bytes = self._each("exchanges"), self._each("exchanged_values") * self.width
-        self.layer_seconds = self.is_layer * (KERNEL_LAYER_SECONDS if self._packed else TORCH_LAYER_SECONDS)
+        self.layer_seconds = self.is_layer * (
+            KERNEL_LAYER_SECONDS if self._packed and self._decoding == Method.FLAT else TORCH_LAYER_SECONDS
+        )
         self.weights = self._tables(self._bytes, tied=profile.tied)
         self.weights.whole[:] += profile.shared.packed_bytes if self._packed else profile.shared.parameters * self.width
-        self.pageable = self._tables(matrices * narrow * self.is_layer)
-        self.window = 2 * profile.largest_matrix * float(narrow[0])
+        self.pageable = self._tables((matrices * narrow + stored) * self.is_layer)
+        self.window = 2 * profile.largest_matrix * float((self._bytes / count)[:-2].max())
         """What streaming holds of the weights that it pages."""
         self.memory = functools.cache(self._memory)
         self.work = functools.cache(self._work)
 
     def kv(self, tokens: int) -> Sliced:
-        size = self._kv * (-(-tokens // PAGE_TOKENS) * PAGE_TOKENS)
+        size = self._kv_bytes(tokens)
         return Sliced(spans(size * (1 - self._kv_split)), spans(size * self._kv_split), spans(0 * size))
 
     def layer_bytes(self, kv_tokens: int) -> float:
         """The weights and cache of the layers alone."""
-        return float(self._bytes[:-2].sum() + self._kv.sum() * kv_tokens)
+        return float(self._bytes[:-2].sum() + self._kv_bytes(kv_tokens).sum())
 
     def working(self, split: bool) -> Table:
         """Logits exist twice while they are sampled, and once more while they are gathered."""
         spec, profile = self.spec, self.profile
         activations = spec.step_tokens * profile.activation_values * 4
+        if profile.positions:
+            activations = max(activations, self._pass_bytes())
         if not self._packed:  # Without our kernels, attention copies one layer's keys and values.
             activations += 2 * max(GATHERED_TOKENS, context_for(spec, profile)) * int(self._kv.max())
-            activations += WIDENED_VALUES * WIDENING_BYTES * bool(spec.quantize)
-        others = self._each("state_bytes") * spec.max_batch
-        others[-1] = (2 + split) * min(spec.max_batch, spec.step_tokens) * profile.vocabulary * 4
+            activations += WIDENED_VALUES * WIDENING_BYTES * bool(self._quantised.any())
+        others = self._each("state_bytes") * batch_for(spec, profile)
+        others[-1] = (2 + split) * min(batch_for(spec, profile), spec.step_tokens) * profile.vocabulary * 4
         return spans(others) + max(activations, profile.staging_bytes)
+
+    def _kv_bytes(self, tokens: int) -> ByUnit:
+        spec, context = self.spec, context_for(self.spec, self.profile)
+        _, pool = window_pages(self.profile.window, tokens, context, spec.max_batch, spec.step_tokens)
+        return PAGE_TOKENS * ((self._kv - self._windowed) * -(-tokens // PAGE_TOKENS) + self._windowed * pool)
+
+    def _pass_bytes(self) -> int:
+        """Of a chunk, a padded batch or a whole prompt that is no flat batch, with the scores of its attention."""
+        profile, context = self.profile, context_for(self.spec, self.profile)
+        longest = max(profile.positions, context)
+        rows = self.spec.step_tokens if self._decoding == Method.CHUNKED and not profile.method.images else longest
+        rows = max(rows, PASS_TOKENS * (self._decoding == Method.NONE))
+        return 4 * rows * (profile.activation_values + 2 * profile.score_values * longest)
 
     def _memory(self, kv_tokens: int, split: bool) -> Sliced:
         total = self.weights + self.kv(kv_tokens)
@@ -115,6 +149,16 @@ class Costs:
             operations += 2 * WIDENING_TOKENS * self._quantised * count * touched
         else:
             read += WIDENING_BYTES * self._quantised * count * touched
+        if self._decoding != Method.FLAT or not self._decodes.all():
+            read = self._bytes * np.minimum(self._active / count, 1) * batch if self._decoding != Method.FLAT else read
+            once = 1 if self._decoding == Method.NONE else 1 / TYPICAL_ANSWER
+            positions = (
+                self.profile.positions
+                if self.profile.max_context >= UNBOUNDED or self._decodes.any()
+                else TYPICAL_CONTEXT
+            )
+            read = np.where(self._decodes, read, self._bytes * once)
+            operations = np.where(self._decodes, operations, operations * positions * once)
         return read, operations, batch * self._kv * min(TYPICAL_CONTEXT, context_for(self.spec, self.profile))
 
     def _each(self, name: str) -> ByUnit:
@@ -133,6 +177,19 @@ class Kinds:
     def __init__(self, profile: ModelProfile, spec: DeploymentSpec) -> None:
         self.profile, self.spec = profile, spec
         self._costs = functools.cache(functools.partial(Costs, profile, spec))
+        self._barred = functools.cache(
+            lambda names: spans(np.array([u.tower in names for u in units(profile)], float)) > 0
+        )
+
+    def towers_against(self, offer: Offer) -> frozenset[str]:
+        """Those whose constraints rule the device out."""
+        place = (offer.node_name, offer.zone, offer.labels, offer.kind)
+        return frozenset(name for name, tower in self.spec.towers.items() if not tower.allows(*place))
+
+    def barred(self, offer: Offer) -> NDArray[np.bool_]:
+        """Whether a run of layers has one that the device may not hold."""
+        barred: NDArray[np.bool_] = self._barred(self.towers_against(offer))
+        return barred
 
     def of(self, offer: Offer) -> Costs:
         dtype, on_cpu = str(self.spec.dtype), offer.device == "cpu"

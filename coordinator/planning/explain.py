@@ -1,6 +1,6 @@
 """A plan as `tensorherd plan` shows it, with the reason for each device that it leaves out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tensorherd.coordinator.checks import check_names
 from tensorherd.coordinator.planning.constraints import Constraints, with_left_out
@@ -13,7 +13,7 @@ from tensorherd.coordinator.state import ClusterState, context_for, shards_of, s
 from tensorherd.errors import DoesNotFit
 from tensorherd.specs import DeploymentSpec
 from tensorherd.units import format_rate, format_size
-from tensorherd.v1.model_pb2 import ModelProfile
+from tensorherd.v1.model_pb2 import Method, ModelProfile
 from tensorherd.v1.plan_pb2 import LeftOut, PlannedReplica, PlannedShard, PlanReply
 from tensorherd.v1.state_pb2 import Placement
 
@@ -46,6 +46,7 @@ class Explanation:
         reply = PlanReply(
             name=spec.name, model=spec.model, goal=spec.goal, max_context=context_for(spec, self._profile)
         )
+        reply.notes.extend(_notes(self._profile.method))
         places = {(shard.node, shard.device) for placement in placements for shard in placement.shards}
         used, left_out = [offer for offer in free if offer.place in places], list(self._left_out)
         for offer in (offer for offer in free if offer.place not in places):
@@ -96,6 +97,7 @@ class Explanation:
                     free_bytes=offer.free_bytes,
                     seconds=seconds,
                     link_seconds=link,
+                    towers=dict.fromkeys(unit.tower for unit in self._profile.layers[span[0] : span[1]]),
                 )
                 replica.shards.append(planned)
         return replica
@@ -111,6 +113,8 @@ class Explanation:
         link, slowest = hop(offer, nearest), max(used, key=seconds)
         if spec.shards and all(cut.places for cut in spec.cuts):
             return "no shard names it"
+        if kinds.barred(offer).diagonal(1).all():
+            return "the constraints of every tower rule it out"
         if offer.free_bytes < least:
             return f"has {format_size(offer.free_bytes)} free, and one layer needs {format_size(least)}"
         if spec.prefer_device and offer.kind != spec.prefer_device == slowest.kind:
@@ -132,3 +136,22 @@ class Explanation:
         if len({each.node_id for each in used}) >= (spec.max_hosts or len(used) + 1) * spec.replicas:
             return f"{slower}--max-hosts is reached"
         return f"{slower}no layout with it gives {'one stream' if spec.goal == 'latency' else 'a batch'} more tokens/s"
+
+
+def _notes(method: Method) -> Iterator[str]:
+    if method.decoding == Method.NONE:
+        yield "It does not generate, so a token below stands for one input to `forward` or `embed`."
+    elif method.decoding != Method.FLAT:
+        why = f", since in a flat batch {method.not_flat}" * bool(method.not_flat)
+        yield f"It generates one sequence at a time{why}."
+    elif method.images:
+        yield "A request with images runs one sequence at a time. Others are batched."
+    if method.decoding == Method.UNCACHED:
+        yield "It has no cache that is proved, so each token runs the whole sequence again."
+    if method.cutting == Method.NOWHERE:
+        yield "No cut of it is proved, so it counts as one layer."
+    yield from (
+        f"It takes no {what}: {why}."
+        for what, why in (("images", method.no_images), ("`forward`", method.no_forward))
+        if why
+    )

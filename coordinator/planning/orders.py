@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.offers import Offer, hop
 from tensorherd.coordinator.planning.policies import MOST_RANKED, locality, ranked
 from tensorherd.coordinator.planning.shapes import Group, Order, Shape
@@ -109,3 +110,17 @@ def neighbours(shape: Shape, order: Order) -> Iterator[Order]:
     for each, count in itertools.product(shape.degrees, range(1, len(everyone) + 1)):
         if count in shape.counts(each) and abs(each * count - len(used)) <= each and each * count <= len(everyone):
             yield grouped(everyone, each, count)
+
+
+def by_towers(kinds: Kinds, shape: Shape) -> Iterator[Order]:
+    """For each tower in turn, the fastest few of the devices that it allows."""
+    towers = list(dict.fromkeys(unit.tower for unit in kinds.profile.layers))
+    fastest = sorted(shape.open, key=lambda offer: -offer.bandwidth)
+    allowed = [[offer for offer in fastest if name not in kinds.towers_against(offer)] for name in towers]
+    for counts in itertools.product(*(sampled(range(1, len(own) + 1)) for own in allowed)):
+        taken: dict[int, list[Offer]] = {}
+        for at in sorted(range(len(towers)), key=lambda at: len(allowed[at])):
+            used = {*itertools.chain(*taken.values())}
+            taken[at] = [offer for offer in allowed[at] if offer not in used][: counts[at]]
+        ring = tuple((offer,) for at in sorted(taken) for offer in taken[at])
+        yield from [ring] * (len(ring) in shape.counts(1) and 1 in shape.degrees)

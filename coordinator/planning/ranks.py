@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from tensorherd.coordinator.planning.costs import ByUnit, Kinds, Table, spans
 from tensorherd.coordinator.planning.offers import Hop, Offer, Place, hop
 from tensorherd.specs import DeploymentSpec
-from tensorherd.v1.model_pb2 import Share
+from tensorherd.v1.model_pb2 import Method, Share
 from tensorherd.v1.state_pb2 import PlacedShard
 
 Span = tuple[int, int]
@@ -39,7 +39,7 @@ class Ranks:
     """`heads` and `parts` are each rank's, of those of the profile's `Splitting`."""
 
     def __init__(self, kinds: Kinds, offers: Sequence[Offer], heads: Counts = (1,), parts: Counts = (1,)) -> None:
-        self.offers, self.heads, self.parts, self._spec = offers, heads, parts, kinds.spec
+        self.offers, self.heads, self.parts, self._kinds, self._spec = offers, heads, parts, kinds, kinds.spec
         self.costs = [kinds.of(offer) for offer in offers]
         self.fractions = [(h / sum(heads), p / sum(parts)) for h, p in zip(heads, parts, strict=True)]
 
@@ -69,6 +69,8 @@ class Ranks:
         """The seconds that a step waits for the disk, or infinity where the layers do not fit."""
         fits = (self.resident(rank, kv_tokens) <= offer.free_bytes for rank, offer in enumerate(self.offers))
         table = np.where(functools.reduce(np.logical_and, fits), 0.0, np.inf)
+        for offer in self.offers if self._spec.towers else ():
+            table[self._kinds.barred(offer)] = np.inf
         for rank, offer in enumerate(self.offers if self._spec.loading == "streaming" else ()):
             table = np.maximum(table, self.paged(rank, kv_tokens) / max(offer.disk_bandwidth, 1))
         return table
@@ -83,11 +85,14 @@ class Ranks:
     def unit_seconds(self, batch: float) -> ByUnit:
         """The ranks wait for the slowest after attention, and again after the rest of a layer."""
         attention, rest = [], []
+        repeats = 1 if self._kinds.profile.method.decoding in (Method.FLAT, Method.NONE) else batch
         for offer, costs, (heads, parts) in zip(self.offers, self.costs, self.fractions, strict=True):
             read, operations, cache = costs.work(batch)
             products, slices = np.hypot(read / offer.bandwidth, operations / offer.flops), costs.slices
             attention.append((products * slices.by_heads + cache / offer.bandwidth) * heads)
-            rest.append(products * (slices.whole + slices.by_parts * parts) + costs.layer_seconds / offer.share)
+            rest.append(
+                products * (slices.whole + slices.by_parts * parts) + costs.layer_seconds * repeats / offer.share
+            )
         total: ByUnit = functools.reduce(np.maximum, attention) + functools.reduce(np.maximum, rest)
         total[-2] += batch * ANSWER_SECONDS / self.offers[0].share
         total[-1] += batch * SAMPLE_SECONDS / self.offers[0].share

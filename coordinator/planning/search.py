@@ -107,6 +107,8 @@ class _Search:
     def _search(self) -> None:
         needed = min(map(self._needed, self._offers)) * (not self._shape.cuts)
         self._consider(orders.first_orders(self._shape, lambda offer: self._whole((offer,), self._streams), needed))
+        if self._spec.towers:
+            self._consider(orders.by_towers(self._kinds, self._shape))
         climbed: set[Order] = set()
         while self._climbs and self._work <= WORK and (left := [o for _, o, _ in self._best if o not in climbed]):
             climbed.add(left[0])
@@ -231,6 +233,8 @@ class _Search:
     def _obstacle(self, tried: Sequence[Order]) -> str:
         if not any(map(self._shape.allows, tried)):
             return "its shards need more hosts than --max-hosts"
+        if self._spec.towers:
+            return "no layout gives each tower the devices that its constraints allow"
         if self._spec.placement != "auto":
             return f"not on the devices that the placement {self._spec.placement} ranks first"
         return "the ranks of a stage must compute in one precision; give --dtype"

@@ -9,10 +9,10 @@ from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.offers import Offer
 from tensorherd.coordinator.state import context_for, stages_of
 from tensorherd.cuts import Cut, check_cuts, layers_text
-from tensorherd.errors import DoesNotFit, InvalidRequest
+from tensorherd.errors import DoesNotFit, InvalidRequest, suggest
 from tensorherd.plugins import find_named
 from tensorherd.specs import DeploymentSpec
-from tensorherd.v1.model_pb2 import ModelProfile
+from tensorherd.v1.model_pb2 import Method, ModelProfile
 from tensorherd.v1.state_pb2 import Placement
 
 Cutter = Callable[[ModelProfile, Sequence[Offer]], Iterable[Any]]
@@ -22,8 +22,14 @@ Group = tuple[Offer, ...]
 Order = tuple[Group, ...]
 
 
+def by_towers(profile: ModelProfile, _: Sequence[Offer]) -> Iterator[range]:
+    end = 0
+    for _name, layers in itertools.groupby(unit.tower for unit in profile.layers):
+        yield range(end, end := end + len(list(layers)))
+
+
 def find_cutter(name: str) -> Cutter:
-    return find_named("cutter", name, dict[str, Cutter](), "tensorherd.cutters")
+    return find_named("cutter", name, dict[str, Cutter](towers=by_towers), "tensorherd.cutters")
 
 
 def no_worker(spec: DeploymentSpec) -> str:
@@ -55,6 +61,11 @@ def _cuts(profile: ModelProfile, spec: DeploymentSpec, offers: Sequence[Offer]) 
 
 
 def _check(profile: ModelProfile, spec: DeploymentSpec, degree: int) -> None:
+    towers = {unit.tower for unit in profile.layers}
+    if stray := next((name for name in spec.towers if name not in towers), None):
+        raise InvalidRequest(f"{spec.name} has no tower named {stray!r}; {suggest(stray, towers)}")
+    if profile.method.cutting == Method.NOWHERE and (spec.stages or 1) > 1:
+        raise InvalidRequest(f"{spec.name} runs only whole, on one device, since no cut of it is proved")
     if spec.stages and spec.stages > len(profile.layers):
         raise InvalidRequest(f"{spec.name} has {len(profile.layers)} layers, which cannot make {spec.stages} stages")
     if context_for(spec, profile) > profile.max_context:

@@ -12,7 +12,7 @@ from tensorherd.fields import Declared
 
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-_FLAG_NAMES = {"nodes": "node", "shards": "shard", "zones": "zone", "labels": "label"}
+_FLAG_NAMES = {"nodes": "node", "shards": "shard", "zones": "zone", "labels": "label", "towers": "tower"}
 
 
 def flag_name(key: str) -> str:

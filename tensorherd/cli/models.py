@@ -78,6 +78,7 @@ def chat(
         str | None, typer.Argument(help="By default standard input, or a conversation at a terminal.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    image: Annotated[list[Path] | None, typer.Option(help="A picture to send with the first message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without a chat template.")] = False,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. By default, the model's.")] = None,
@@ -85,13 +86,15 @@ def chat(
     seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
 ) -> None:
     """Talk to a deployed model."""
-    if raw and system:
-        raise InvalidRequest("--system needs a chat template, which --raw leaves out")
+    if raw and (system or image):
+        raise InvalidRequest("--system and --image need a chat template, which --raw leaves out")
     model = connect().model(name)
     options = {"max_tokens": max_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-    messages = [{"role": "system", "content": system}] if system else []
+    messages: list[dict[str, Any]] = [{"role": "system", "content": system}] if system else []
+    pictures: list[dict[str, Any]] = [{"type": "image", "image": file} for file in image or ()]
     for said in _turns(prompt):
-        messages.append({"role": "user", "content": said})
+        messages.append({"role": "user", "content": [*pictures, {"type": "text", "text": said}] if pictures else said})
+        pictures = []
         messages.append({"role": "assistant", "content": _answer(model, said if raw else messages, options)})
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from tensorherd.cli.display import connect, layers_cell, print_json, table
+from tensorherd.cli.display import connect, layers_cell, print_json, printable, table
 from tensorherd.cli.flags import Json, flags_of
 from tensorherd.specs import DeploymentSpec
 from tensorherd.units import format_size
@@ -56,6 +56,7 @@ def _without_cluster(model: str, file: Path, options: dict[str, Any]) -> "Plan |
 
 def _paragraphs(made: "Plan") -> Iterator[str]:
     yield f"{made.name}, planned for {made.goal}, with a context of {made.max_context} tokens."
+    yield from map(printable, made.notes)
     for number, replica in enumerate(made.replicas, 1):
         shape = f"{replica.stages} stage{'s' * (replica.stages > 1)}"
         shape += f" of {replica.tensor_parallel} tensor ranks" * (replica.tensor_parallel > 1)
@@ -79,11 +80,14 @@ def _speed(value: float) -> str:
 
 
 def _rows(replica: "PlannedReplica") -> Iterator[tuple[str, ...]]:
+    several = len({tower for shard in replica.shards for tower in shard.towers}) > 1
     for shard in replica.shards:
         sizes = (shard.weights_bytes, shard.kv_bytes, shard.memory_bytes, shard.free_bytes)
         times = (
             f"{each * 1000:.1f} ms" * (each > 0 and not shard.rank) for each in (shard.seconds, shard.link_seconds)
         )
-        layers = layers_cell(shard.layers, f"{shard.share:.0%}" * (shard.share < 1))
+        layers = layers_cell(
+            shard.layers, f"{shard.share:.0%}" if shard.share < 1 else ", ".join(shard.towers) * several
+        )
         paged = format_size(shard.paged_bytes) * bool(shard.paged_bytes)
         yield shard.node, shard.device, layers, shard.dtype, *map(format_size, sizes), paged, *times

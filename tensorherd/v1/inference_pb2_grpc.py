@@ -40,6 +40,11 @@ class InferenceStub(object):
                 request_serializer=tensorherd_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=tensorherd_dot_v1_dot_inference__pb2.Piece.FromString,
                 _registered_method=True)
+        self.GenerateLarge = channel.stream_stream(
+                '/tensorherd.v1.Inference/GenerateLarge',
+                request_serializer=tensorherd_dot_v1_dot_inference__pb2.Slice.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_inference__pb2.Piece.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer(object):
@@ -53,12 +58,24 @@ class InferenceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GenerateLarge(self, request_iterator, context):
+        """The same, for a request that is too large for one message.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
                     request_deserializer=tensorherd_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_inference__pb2.Piece.SerializeToString,
+            ),
+            'GenerateLarge': grpc.stream_stream_rpc_method_handler(
+                    servicer.GenerateLarge,
+                    request_deserializer=tensorherd_dot_v1_dot_inference__pb2.Slice.FromString,
                     response_serializer=tensorherd_dot_v1_dot_inference__pb2.Piece.SerializeToString,
             ),
     }
@@ -89,6 +106,33 @@ class Inference(object):
             target,
             '/tensorherd.v1.Inference/Generate',
             tensorherd_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
+            tensorherd_dot_v1_dot_inference__pb2.Piece.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GenerateLarge(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/tensorherd.v1.Inference/GenerateLarge',
+            tensorherd_dot_v1_dot_inference__pb2.Slice.SerializeToString,
             tensorherd_dot_v1_dot_inference__pb2.Piece.FromString,
             options,
             channel_credentials,

@@ -35,6 +35,8 @@ class InferenceStub:
     def __new__(cls, channel: _aio.Channel) -> InferenceAsyncStub: ...
     Generate: _grpc.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Piece]
     """Streams one answer. Cancelling the call frees its KV pages."""
+    GenerateLarge: _grpc.StreamStreamMultiCallable[_inference_pb2.Slice, _inference_pb2.Piece]
+    """The same, for a request that is too large for one message."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -43,6 +45,8 @@ class InferenceAsyncStub(InferenceStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.Piece]  # type: ignore[assignment]
     """Streams one answer. Cancelling the call frees its KV pages."""
+    GenerateLarge: _aio.StreamStreamMultiCallable[_inference_pb2.Slice, _inference_pb2.Piece]  # type: ignore[assignment]
+    """The same, for a request that is too large for one message."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """Served by the coordinator. Needs the scope `infer`."""
@@ -54,5 +58,13 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_inference_pb2.Piece], _abc.AsyncIterator[_inference_pb2.Piece]]:
         """Streams one answer. Cancelling the call frees its KV pages."""
+
+    @_abc_1.abstractmethod
+    def GenerateLarge(
+        self,
+        request_iterator: _MaybeAsyncIterator[_inference_pb2.Slice],
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_inference_pb2.Piece], _abc.AsyncIterator[_inference_pb2.Piece]]:
+        """The same, for a request that is too large for one message."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

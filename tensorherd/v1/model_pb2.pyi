@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -92,6 +93,10 @@ class Unit(_message.Message):
     KV_SPLIT_FIELD_NUMBER: _builtins.int
     EXCHANGES_FIELD_NUMBER: _builtins.int
     EXCHANGED_VALUES_FIELD_NUMBER: _builtins.int
+    WINDOW_VALUES_FIELD_NUMBER: _builtins.int
+    COMPRESSED_PARAMETERS_FIELD_NUMBER: _builtins.int
+    COMPRESSED_BYTES_FIELD_NUMBER: _builtins.int
+    TOWER_FIELD_NUMBER: _builtins.int
     parameters: _builtins.int
     active_parameters: _builtins.int
     """Those that one token is multiplied by: fewer in a mixture of experts, none in an embedding."""
@@ -113,6 +118,13 @@ class Unit(_message.Message):
     exchanges: _builtins.int
     """How often the ranks exchange tensors, and the numbers in all of those for each token."""
     exchanged_values: _builtins.int
+    window_values: _builtins.int
+    """Of `kv_values`, those that are kept only within `ModelProfile.window`."""
+    compressed_parameters: _builtins.int
+    """Those that the checkpoint holds quantised, and their bytes on any device. They are no part of `packed_bytes`."""
+    compressed_bytes: _builtins.int
+    tower: _builtins.str
+    """Of a layer: vision, audio, text, encoder or decoder."""
     @_builtins.property
     def chunks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -131,14 +143,118 @@ class Unit(_message.Message):
         kv_split: _builtins.bool = ...,
         exchanges: _builtins.int = ...,
         exchanged_values: _builtins.int = ...,
+        window_values: _builtins.int = ...,
+        compressed_parameters: _builtins.int = ...,
+        compressed_bytes: _builtins.int = ...,
+        tower: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_parameters", b"active_parameters", "chunks", b"chunks", "exchanged_values", b"exchanged_values", "exchanges", b"exchanges", "head_parameters", b"head_parameters", "kv_split", b"kv_split", "kv_values", b"kv_values", "packed_bytes", b"packed_bytes", "parameters", b"parameters", "quantizable_parameters", b"quantizable_parameters", "state_bytes", b"state_bytes", "stored_bytes", b"stored_bytes", "whole_parameters", b"whole_parameters"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_parameters", b"active_parameters", "chunks", b"chunks", "compressed_bytes", b"compressed_bytes", "compressed_parameters", b"compressed_parameters", "exchanged_values", b"exchanged_values", "exchanges", b"exchanges", "head_parameters", b"head_parameters", "kv_split", b"kv_split", "kv_values", b"kv_values", "packed_bytes", b"packed_bytes", "parameters", b"parameters", "quantizable_parameters", b"quantizable_parameters", "state_bytes", b"state_bytes", "stored_bytes", b"stored_bytes", "tower", b"tower", "whole_parameters", b"whole_parameters", "window_values", b"window_values"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Unit: _TypeAlias = Unit  # noqa: Y015
+
+@_typing.final
+class Method(_message.Message):
+    """The way to run a model that its proof has found."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    class _Decoding:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _DecodingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Method._Decoding.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        FLAT: Method._Decoding.ValueType  # 0
+        """Sequences share one batch and a paged cache."""
+        CHUNKED: Method._Decoding.ValueType  # 1
+        """The rest run one sequence at a time, on transformers' own cache. A prompt may come in chunks, or must be whole."""
+        WHOLE: Method._Decoding.ValueType  # 2
+        UNCACHED: Method._Decoding.ValueType  # 3
+        """The whole sequence runs again for each token."""
+        NONE: Method._Decoding.ValueType  # 4
+        """It does not generate."""
+
+    class Decoding(_Decoding, metaclass=_DecodingEnumTypeWrapper): ...
+    FLAT: Method.Decoding.ValueType  # 0
+    """Sequences share one batch and a paged cache."""
+    CHUNKED: Method.Decoding.ValueType  # 1
+    """The rest run one sequence at a time, on transformers' own cache. A prompt may come in chunks, or must be whole."""
+    WHOLE: Method.Decoding.ValueType  # 2
+    UNCACHED: Method.Decoding.ValueType  # 3
+    """The whole sequence runs again for each token."""
+    NONE: Method.Decoding.ValueType  # 4
+    """It does not generate."""
+
+    class _Cutting:
+        ValueType = _typing.NewType("ValueType", _builtins.int)
+        V: _TypeAlias = ValueType  # noqa: Y015
+
+    class _CuttingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[Method._Cutting.ValueType], _builtins.type):
+        DESCRIPTOR: _descriptor.EnumDescriptor
+        MAIN_STACK: Method._Cutting.ValueType  # 0
+        EVERY_STACK: Method._Cutting.ValueType  # 1
+        NOWHERE: Method._Cutting.ValueType  # 2
+
+    class Cutting(_Cutting, metaclass=_CuttingEnumTypeWrapper):
+        """Which lists of modules are its layers."""
+
+    MAIN_STACK: Method.Cutting.ValueType  # 0
+    EVERY_STACK: Method.Cutting.ValueType  # 1
+    NOWHERE: Method.Cutting.ValueType  # 2
+
+    ARCHITECTURE_FIELD_NUMBER: _builtins.int
+    DECODING_FIELD_NUMBER: _builtins.int
+    CUTTING_FIELD_NUMBER: _builtins.int
+    ATTENTION_FIELD_NUMBER: _builtins.int
+    EXPLICIT_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    ROWWISE_FIELD_NUMBER: _builtins.int
+    PADS_FIELD_NUMBER: _builtins.int
+    NOT_FLAT_FIELD_NUMBER: _builtins.int
+    NO_FORWARD_FIELD_NUMBER: _builtins.int
+    NO_IMAGES_FIELD_NUMBER: _builtins.int
+    architecture: _builtins.str
+    """The class in transformers. By default, the causal language model of the config's type."""
+    decoding: Global___Method.Decoding.ValueType
+    cutting: Global___Method.Cutting.ValueType
+    attention: _builtins.str
+    """transformers' own attention, for whatever is not a flat batch."""
+    explicit: _builtins.bool
+    """A sequence is given its positions, a mask and a cache, rather than making them."""
+    images: _builtins.bool
+    rowwise: _builtins.bool
+    """The rows of a batch do not affect one another, and neither does padding."""
+    pads: _builtins.bool
+    not_flat: _builtins.str
+    """Why each of these was not proved."""
+    no_forward: _builtins.str
+    no_images: _builtins.str
+    def __init__(
+        self,
+        *,
+        architecture: _builtins.str = ...,
+        decoding: Global___Method.Decoding.ValueType = ...,
+        cutting: Global___Method.Cutting.ValueType = ...,
+        attention: _builtins.str = ...,
+        explicit: _builtins.bool = ...,
+        images: _builtins.bool = ...,
+        rowwise: _builtins.bool = ...,
+        pads: _builtins.bool = ...,
+        not_flat: _builtins.str = ...,
+        no_forward: _builtins.str = ...,
+        no_images: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "attention", b"attention", "cutting", b"cutting", "decoding", b"decoding", "explicit", b"explicit", "images", b"images", "no_forward", b"no_forward", "no_images", b"no_images", "not_flat", b"not_flat", "pads", b"pads", "rowwise", b"rowwise"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Method: _TypeAlias = Method  # noqa: Y015
 
 @_typing.final
 class Share(_message.Message):
@@ -232,6 +348,10 @@ class ModelProfile(_message.Message):
     CARRIED_VALUES_FIELD_NUMBER: _builtins.int
     LARGEST_MATRIX_FIELD_NUMBER: _builtins.int
     STAGING_BYTES_FIELD_NUMBER: _builtins.int
+    METHOD_FIELD_NUMBER: _builtins.int
+    WINDOW_FIELD_NUMBER: _builtins.int
+    POSITIONS_FIELD_NUMBER: _builtins.int
+    SCORE_VALUES_FIELD_NUMBER: _builtins.int
     tied: _builtins.bool
     """The head is the embedding, so a stage with both holds it once."""
     max_context: _builtins.int
@@ -249,6 +369,11 @@ class ModelProfile(_message.Message):
     """Numbers in the largest matrix of a layer."""
     staging_bytes: _builtins.int
     """The most that loading holds beside the weights, for tensors that it cannot read row by row."""
+    window: _builtins.int
+    """The longest sliding window."""
+    positions: _builtins.int
+    """Where it runs as transformers does: the tokens or patches of one input, and the scores for each pair of them."""
+    score_values: _builtins.int
     @_builtins.property
     def model(self) -> Global___PinnedModel: ...
     @_builtins.property
@@ -267,6 +392,8 @@ class ModelProfile(_message.Message):
 
     @_builtins.property
     def splitting(self) -> Global___Splitting: ...
+    @_builtins.property
+    def method(self) -> Global___Method: ...
     def __init__(
         self,
         *,
@@ -285,10 +412,14 @@ class ModelProfile(_message.Message):
         carried_values: _builtins.int = ...,
         largest_matrix: _builtins.int = ...,
         staging_bytes: _builtins.int = ...,
+        method: Global___Method | None = ...,
+        window: _builtins.int = ...,
+        positions: _builtins.int = ...,
+        score_values: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "head", b"head", "model", b"model", "shared", b"shared", "splitting", b"splitting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["embedding", b"embedding", "head", b"head", "method", b"method", "model", b"model", "shared", b"shared", "splitting", b"splitting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation_values", b"activation_values", "carried_values", b"carried_values", "dtype", b"dtype", "embedding", b"embedding", "head", b"head", "largest_matrix", b"largest_matrix", "layers", b"layers", "max_context", b"max_context", "model", b"model", "proved_with", b"proved_with", "shared", b"shared", "splitting", b"splitting", "staging_bytes", b"staging_bytes", "tied", b"tied", "vocabulary", b"vocabulary"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["activation_values", b"activation_values", "carried_values", b"carried_values", "dtype", b"dtype", "embedding", b"embedding", "head", b"head", "largest_matrix", b"largest_matrix", "layers", b"layers", "max_context", b"max_context", "method", b"method", "model", b"model", "positions", b"positions", "proved_with", b"proved_with", "score_values", b"score_values", "shared", b"shared", "splitting", b"splitting", "staging_bytes", b"staging_bytes", "tied", b"tied", "vocabulary", b"vocabulary", "window", b"window"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -649,6 +649,7 @@ class ShardAssignment(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     PAGED_BYTES_FIELD_NUMBER: _builtins.int
+    METHOD_FIELD_NUMBER: _builtins.int
     proved_with: _builtins.str
     id: _builtins.str
     stages: _builtins.int
@@ -685,6 +686,8 @@ class ShardAssignment(_message.Message):
     def splitting(self) -> _model_pb2.Splitting: ...
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]: ...
+    @_builtins.property
+    def method(self) -> _model_pb2.Method: ...
     def __init__(
         self,
         *,
@@ -707,10 +710,11 @@ class ShardAssignment(_message.Message):
         ranks: _abc.Iterable[Global___Peer] | None = ...,
         transport: _builtins.str = ...,
         paged_bytes: _builtins.int = ...,
+        method: _model_pb2.Method | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "next", b"next", "previous", b"previous", "share", b"share", "spec", b"spec", "splitting", b"splitting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["method", b"method", "model", b"model", "next", b"next", "previous", b"previous", "share", b"share", "spec", b"spec", "splitting", b"splitting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "kv_tokens", b"kv_tokens", "model", b"model", "next", b"next", "paged_bytes", b"paged_bytes", "previous", b"previous", "proved_with", b"proved_with", "quiet_seconds", b"quiet_seconds", "ranks", b"ranks", "resume_key", b"resume_key", "share", b"share", "spec", b"spec", "splitting", b"splitting", "stages", b"stages", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "kv_tokens", b"kv_tokens", "method", b"method", "model", b"model", "next", b"next", "paged_bytes", b"paged_bytes", "previous", b"previous", "proved_with", b"proved_with", "quiet_seconds", b"quiet_seconds", "ranks", b"ranks", "resume_key", b"resume_key", "share", b"share", "spec", b"spec", "splitting", b"splitting", "stages", b"stages", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

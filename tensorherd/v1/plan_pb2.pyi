@@ -68,6 +68,7 @@ class PlanReply(_message.Message):
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
     LEFT_OUT_FIELD_NUMBER: _builtins.int
+    NOTES_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     model: _builtins.str
     goal: _builtins.str
@@ -76,6 +77,10 @@ class PlanReply(_message.Message):
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___PlannedReplica]: ...
     @_builtins.property
     def left_out(self) -> _containers.RepeatedCompositeFieldContainer[Global___LeftOut]: ...
+    @_builtins.property
+    def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What a user should know of how the model runs."""
+
     def __init__(
         self,
         *,
@@ -85,10 +90,11 @@ class PlanReply(_message.Message):
         max_context: _builtins.int = ...,
         replicas: _abc.Iterable[Global___PlannedReplica] | None = ...,
         left_out: _abc.Iterable[Global___LeftOut] | None = ...,
+        notes: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["goal", b"goal", "left_out", b"left_out", "max_context", b"max_context", "model", b"model", "name", b"name", "replicas", b"replicas"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["goal", b"goal", "left_out", b"left_out", "max_context", b"max_context", "model", b"model", "name", b"name", "notes", b"notes", "replicas", b"replicas"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -151,6 +157,7 @@ class PlannedShard(_message.Message):
     FREE_BYTES_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     LINK_SECONDS_FIELD_NUMBER: _builtins.int
+    TOWERS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     device: _builtins.str
     dtype: _builtins.str
@@ -174,6 +181,8 @@ class PlannedShard(_message.Message):
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The first layer, and the one after the last."""
 
+    @_builtins.property
+    def towers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -191,10 +200,11 @@ class PlannedShard(_message.Message):
         free_bytes: _builtins.int = ...,
         seconds: _builtins.float = ...,
         link_seconds: _builtins.float = ...,
+        towers: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "free_bytes", b"free_bytes", "kv_bytes", b"kv_bytes", "layers", b"layers", "link_seconds", b"link_seconds", "memory_bytes", b"memory_bytes", "node", b"node", "paged_bytes", b"paged_bytes", "process_bytes", b"process_bytes", "rank", b"rank", "seconds", b"seconds", "share", b"share", "weights_bytes", b"weights_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "free_bytes", b"free_bytes", "kv_bytes", b"kv_bytes", "layers", b"layers", "link_seconds", b"link_seconds", "memory_bytes", b"memory_bytes", "node", b"node", "paged_bytes", b"paged_bytes", "process_bytes", b"process_bytes", "rank", b"rank", "seconds", b"seconds", "share", b"share", "towers", b"towers", "weights_bytes", b"weights_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

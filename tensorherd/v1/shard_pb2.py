@@ -28,7 +28,7 @@ from tensorherd.v1 import node_pb2 as tensorherd_dot_v1_dot_node__pb2
 from tensorherd.v1 import store_pb2 as tensorherd_dot_v1_dot_store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorherd/v1/shard.proto\x12\rtensorherd.v1\x1a\x1dtensorherd/v1/inference.proto\x1a\x19tensorherd/v1/model.proto\x1a\x18tensorherd/v1/node.proto\x1a\x19tensorherd/v1/store.proto\"D\n\x05Order\x12\n\n\x02id\x18\x01 \x01(\x03\x12/\n\x07request\x18\x02 \x01(\x0b\x32\x1e.tensorherd.v1.GenerateRequest\"1\n\x07\x41nswers\x12&\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x15.tensorherd.v1.Answer\"m\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x03\x12%\n\x05piece\x18\x02 \x01(\x0b\x32\x14.tensorherd.v1.PieceH\x00\x12%\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.tensorherd.v1.ErrorH\x00\x42\t\n\x07outcome\"\xaa\x01\n\x04Step\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12\x0e\n\x06\x62roken\x18\x03 \x01(\x08\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12(\n\x08segments\x18\x05 \x03(\x0b\x32\x16.tensorherd.v1.Segment\x12\x0f\n\x07sampled\x18\x06 \x03(\x05\x12\x10\n\x08logprobs\x18\x07 \x03(\x02\x12\r\n\x05pages\x18\x08 \x01(\x03\"\x80\x01\n\x07Segment\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\x12\r\n\x05pages\x18\x04 \x03(\x05\x12\x0e\n\x06sample\x18\x05 \x01(\x08\x12*\n\x05setup\x18\x06 \x01(\x0b\x32\x1b.tensorherd.v1.SamplerSetup\"Y\n\x0cSamplerSetup\x12)\n\x08sampling\x18\x01 \x01(\x0b\x32\x17.tensorherd.v1.Sampling\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x0e\n\x06\x61nswer\x18\x03 \x03(\x05\"\xf0\x01\n\x04Task\x12,\n\x07measure\x18\x01 \x01(\x0b\x32\x19.tensorherd.v1.DeviceListH\x00\x12-\n\x07profile\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModelH\x00\x12/\n\x05shard\x18\x03 \x01(\x0b\x32\x1e.tensorherd.v1.ShardAssignmentH\x00\x12.\n\x08\x64\x65scribe\x18\x04 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModelH\x00\x12\"\n\x05\x61gent\x18\x05 \x01(\x0b\x32\x13.tensorherd.v1.PeerB\x06\n\x04task\"\xf7\x01\n\nTaskReport\x12-\n\x08measured\x18\x01 \x01(\x0b\x32\x19.tensorherd.v1.DeviceListH\x00\x12.\n\x07profile\x18\x02 \x01(\x0b\x32\x1b.tensorherd.v1.ModelProfileH\x00\x12+\n\x05shard\x18\x03 \x01(\x0b\x32\x1a.tensorherd.v1.ShardReportH\x00\x12%\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x14.tensorherd.v1.ErrorH\x00\x12,\n\tdescribed\x18\x05 \x01(\x0b\x32\x17.tensorherd.v1.ManifestH\x00\x42\x08\n\x06report\"4\n\nDeviceList\x12&\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x15.tensorherd.v1.Device2D\n\x07Replica\x12\x39\n\x05Serve\x12\x14.tensorherd.v1.Order\x1a\x16.tensorherd.v1.Answers(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorherd/v1/shard.proto\x12\rtensorherd.v1\x1a\x1dtensorherd/v1/inference.proto\x1a\x19tensorherd/v1/model.proto\x1a\x18tensorherd/v1/node.proto\x1a\x19tensorherd/v1/store.proto\"D\n\x05Order\x12\n\n\x02id\x18\x01 \x01(\x03\x12/\n\x07request\x18\x02 \x01(\x0b\x32\x1e.tensorherd.v1.GenerateRequest\"1\n\x07\x41nswers\x12&\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x15.tensorherd.v1.Answer\"m\n\x06\x41nswer\x12\n\n\x02id\x18\x01 \x01(\x03\x12%\n\x05piece\x18\x02 \x01(\x0b\x32\x14.tensorherd.v1.PieceH\x00\x12%\n\x05\x65rror\x18\x03 \x01(\x0b\x32\x14.tensorherd.v1.ErrorH\x00\x42\t\n\x07outcome\"\x82\x02\n\x04Step\x12\x13\n\x0bincarnation\x18\x01 \x01(\x06\x12\x0e\n\x06number\x18\x02 \x01(\x03\x12\x0e\n\x06\x62roken\x18\x03 \x01(\x08\x12\x11\n\ttoken_ids\x18\x04 \x03(\x05\x12(\n\x08segments\x18\x05 \x03(\x0b\x32\x16.tensorherd.v1.Segment\x12\x0f\n\x07sampled\x18\x06 \x03(\x05\x12\x10\n\x08logprobs\x18\x07 \x03(\x02\x12\r\n\x05pages\x18\x08 \x01(\x03\x12\x0f\n\x07\x64ropped\x18\t \x03(\x05\x12\x1f\n\x03job\x18\n \x01(\x0b\x32\x12.tensorherd.v1.Job\x12$\n\x06\x65rrors\x18\x0b \x03(\x0b\x32\x14.tensorherd.v1.Error\">\n\x03Job\x12\x0e\n\x06pooled\x18\x01 \x01(\x08\x12\'\n\x07passage\x18\x02 \x01(\x0b\x32\x16.tensorherd.v1.Passage\"?\n\x07Passage\x12\x0f\n\x07outline\x18\x01 \x01(\t\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x14.tensorherd.v1.Error\"\xde\x01\n\x07Segment\x12\x0c\n\x04slot\x18\x01 \x01(\x05\x12\r\n\x05start\x18\x02 \x01(\x05\x12\r\n\x05\x63ount\x18\x03 \x01(\x05\x12\r\n\x05pages\x18\x04 \x03(\x05\x12\x0e\n\x06sample\x18\x05 \x01(\x08\x12*\n\x05setup\x18\x06 \x01(\x0b\x32\x1b.tensorherd.v1.SamplerSetup\x12\x14\n\x0cwindow_pages\x18\x07 \x03(\x05\x12\x0e\n\x06length\x18\x08 \x01(\x05\x12\r\n\x05\x61part\x18\t \x01(\x08\x12\'\n\x07passage\x18\n \x01(\x0b\x32\x16.tensorherd.v1.Passage\"}\n\x0cSamplerSetup\x12)\n\x08sampling\x18\x01 \x01(\x0b\x32\x17.tensorherd.v1.Sampling\x12\x0e\n\x06prompt\x18\x02 \x03(\x05\x12\x0e\n\x06\x61nswer\x18\x03 \x03(\x05\x12\"\n\x05rules\x18\x04 \x03(\x0b\x32\x13.tensorherd.v1.Rule\"k\n\x04Rule\x12\x10\n\x08position\x18\x01 \x01(\x05\x12\x0c\n\x04only\x18\x02 \x01(\x08\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x0e\n\x06\x62\x65\x66ore\x18\x04 \x01(\x05\x12\r\n\x05\x61\x66ter\x18\x05 \x03(\x05\x12\x11\n\trepeating\x18\x06 \x01(\x05\"\xf0\x01\n\x04Task\x12,\n\x07measure\x18\x01 \x01(\x0b\x32\x19.tensorherd.v1.DeviceListH\x00\x12-\n\x07profile\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModelH\x00\x12/\n\x05shard\x18\x03 \x01(\x0b\x32\x1e.tensorherd.v1.ShardAssignmentH\x00\x12.\n\x08\x64\x65scribe\x18\x04 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModelH\x00\x12\"\n\x05\x61gent\x18\x05 \x01(\x0b\x32\x13.tensorherd.v1.PeerB\x06\n\x04task\"\xf7\x01\n\nTaskReport\x12-\n\x08measured\x18\x01 \x01(\x0b\x32\x19.tensorherd.v1.DeviceListH\x00\x12.\n\x07profile\x18\x02 \x01(\x0b\x32\x1b.tensorherd.v1.ModelProfileH\x00\x12+\n\x05shard\x18\x03 \x01(\x0b\x32\x1a.tensorherd.v1.ShardReportH\x00\x12%\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x14.tensorherd.v1.ErrorH\x00\x12,\n\tdescribed\x18\x05 \x01(\x0b\x32\x17.tensorherd.v1.ManifestH\x00\x42\x08\n\x06report\"4\n\nDeviceList\x12&\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x15.tensorherd.v1.Device2D\n\x07Replica\x12\x39\n\x05Serve\x12\x14.tensorherd.v1.Order\x1a\x16.tensorherd.v1.Answers(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,17 +42,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ANSWER']._serialized_start=276
   _globals['_ANSWER']._serialized_end=385
   _globals['_STEP']._serialized_start=388
-  _globals['_STEP']._serialized_end=558
-  _globals['_SEGMENT']._serialized_start=561
-  _globals['_SEGMENT']._serialized_end=689
-  _globals['_SAMPLERSETUP']._serialized_start=691
-  _globals['_SAMPLERSETUP']._serialized_end=780
-  _globals['_TASK']._serialized_start=783
-  _globals['_TASK']._serialized_end=1023
-  _globals['_TASKREPORT']._serialized_start=1026
-  _globals['_TASKREPORT']._serialized_end=1273
-  _globals['_DEVICELIST']._serialized_start=1275
-  _globals['_DEVICELIST']._serialized_end=1327
-  _globals['_REPLICA']._serialized_start=1329
-  _globals['_REPLICA']._serialized_end=1397
+  _globals['_STEP']._serialized_end=646
+  _globals['_JOB']._serialized_start=648
+  _globals['_JOB']._serialized_end=710
+  _globals['_PASSAGE']._serialized_start=712
+  _globals['_PASSAGE']._serialized_end=775
+  _globals['_SEGMENT']._serialized_start=778
+  _globals['_SEGMENT']._serialized_end=1000
+  _globals['_SAMPLERSETUP']._serialized_start=1002
+  _globals['_SAMPLERSETUP']._serialized_end=1127
+  _globals['_RULE']._serialized_start=1129
+  _globals['_RULE']._serialized_end=1236
+  _globals['_TASK']._serialized_start=1239
+  _globals['_TASK']._serialized_end=1479
+  _globals['_TASKREPORT']._serialized_start=1482
+  _globals['_TASKREPORT']._serialized_end=1729
+  _globals['_DEVICELIST']._serialized_start=1731
+  _globals['_DEVICELIST']._serialized_end=1783
+  _globals['_REPLICA']._serialized_start=1785
+  _globals['_REPLICA']._serialized_end=1853
 # @@protoc_insertion_point(module_scope)

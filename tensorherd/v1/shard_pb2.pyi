@@ -110,6 +110,9 @@ class Step(_message.Message):
     SAMPLED_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
+    DROPPED_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
+    ERRORS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
     """Drawn by the first stage each time it resets the ring."""
     number: _builtins.int
@@ -128,6 +131,18 @@ class Step(_message.Message):
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    @_builtins.property
+    def dropped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Slots whose sequences have gone."""
+
+    @_builtins.property
+    def job(self) -> Global___Job:
+        """In place of segments."""
+
+    @_builtins.property
+    def errors(self) -> _containers.RepeatedCompositeFieldContainer[_model_pb2.Error]:
+        """From the last stage, one for each token of -2."""
+
     def __init__(
         self,
         *,
@@ -139,14 +154,69 @@ class Step(_message.Message):
         sampled: _abc.Iterable[_builtins.int] | None = ...,
         logprobs: _abc.Iterable[_builtins.float] | None = ...,
         pages: _builtins.int = ...,
+        dropped: _abc.Iterable[_builtins.int] | None = ...,
+        job: Global___Job | None = ...,
+        errors: _abc.Iterable[_model_pb2.Error] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "incarnation", b"incarnation", "logprobs", b"logprobs", "number", b"number", "pages", b"pages", "sampled", b"sampled", "segments", b"segments", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "dropped", b"dropped", "errors", b"errors", "incarnation", b"incarnation", "job", b"job", "logprobs", b"logprobs", "number", b"number", "pages", b"pages", "sampled", b"sampled", "segments", b"segments", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
+
+@_typing.final
+class Job(_message.Message):
+    """One pass over a padded batch. Without inputs it only tests the ring."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POOLED_FIELD_NUMBER: _builtins.int
+    PASSAGE_FIELD_NUMBER: _builtins.int
+    pooled: _builtins.bool
+    """Only one vector for each row is wanted."""
+    @_builtins.property
+    def passage(self) -> Global___Passage: ...
+    def __init__(
+        self,
+        *,
+        pooled: _builtins.bool = ...,
+        passage: Global___Passage | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["passage", b"passage"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["passage", b"passage", "pooled", b"pooled"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Job: _TypeAlias = Job  # noqa: Y015
+
+@_typing.final
+class Passage(_message.Message):
+    """How far a pass that is no flat batch has got. Its tensors are in the parcel."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTLINE_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    outline: _builtins.str
+    """What the earlier layers returned, in JSON."""
+    @_builtins.property
+    def error(self) -> _model_pb2.Error: ...
+    def __init__(
+        self,
+        *,
+        outline: _builtins.str = ...,
+        error: _model_pb2.Error | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "outline", b"outline"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Passage: _TypeAlias = Passage  # noqa: Y015
 
 @_typing.final
 class Segment(_message.Message):
@@ -160,11 +230,19 @@ class Segment(_message.Message):
     PAGES_FIELD_NUMBER: _builtins.int
     SAMPLE_FIELD_NUMBER: _builtins.int
     SETUP_FIELD_NUMBER: _builtins.int
+    WINDOW_PAGES_FIELD_NUMBER: _builtins.int
+    LENGTH_FIELD_NUMBER: _builtins.int
+    APART_FIELD_NUMBER: _builtins.int
+    PASSAGE_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """Keys what stages keep for the sequence besides pages. A segment that starts at 0 clears it."""
     start: _builtins.int
     count: _builtins.int
     sample: _builtins.bool
+    length: _builtins.int
+    """The tokens that the sequence has, with those of later steps."""
+    apart: _builtins.bool
+    """It has inputs besides its tokens, and runs by itself."""
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The sequence's KV pages, up to its last token in this step."""
@@ -173,6 +251,12 @@ class Segment(_message.Message):
     def setup(self) -> Global___SamplerSetup:
         """Sent with the first sample in a slot."""
 
+    @_builtins.property
+    def window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """For layers with a sliding window: pages that the sequence goes round and round."""
+
+    @_builtins.property
+    def passage(self) -> Global___Passage: ...
     def __init__(
         self,
         *,
@@ -182,10 +266,14 @@ class Segment(_message.Message):
         pages: _abc.Iterable[_builtins.int] | None = ...,
         sample: _builtins.bool = ...,
         setup: Global___SamplerSetup | None = ...,
+        window_pages: _abc.Iterable[_builtins.int] | None = ...,
+        length: _builtins.int = ...,
+        apart: _builtins.bool = ...,
+        passage: Global___Passage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["setup", b"setup"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["passage", b"passage", "setup", b"setup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["count", b"count", "pages", b"pages", "sample", b"sample", "setup", b"setup", "slot", b"slot", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["apart", b"apart", "count", b"count", "length", b"length", "pages", b"pages", "passage", b"passage", "sample", b"sample", "setup", b"setup", "slot", b"slot", "start", b"start", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -198,28 +286,75 @@ class SamplerSetup(_message.Message):
     SAMPLING_FIELD_NUMBER: _builtins.int
     PROMPT_FIELD_NUMBER: _builtins.int
     ANSWER_FIELD_NUMBER: _builtins.int
+    RULES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sampling(self) -> _inference_pb2.Sampling: ...
     @_builtins.property
     def prompt(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The tokens so far, when a penalty needs them."""
+        """The tokens so far, when a penalty or a rule needs them."""
 
     @_builtins.property
     def answer(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def rules(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rule]: ...
     def __init__(
         self,
         *,
         sampling: _inference_pb2.Sampling | None = ...,
         prompt: _abc.Iterable[_builtins.int] | None = ...,
         answer: _abc.Iterable[_builtins.int] | None = ...,
+        rules: _abc.Iterable[Global___Rule] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["sampling", b"sampling"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "prompt", b"prompt", "sampling", b"sampling"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer", b"answer", "prompt", b"prompt", "rules", b"rules", "sampling", b"sampling"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___SamplerSetup: _TypeAlias = SamplerSetup  # noqa: Y015
+
+@_typing.final
+class Rule(_message.Message):
+    """Tokens that a model's generation_config.json forces or forbids."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    POSITION_FIELD_NUMBER: _builtins.int
+    ONLY_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    BEFORE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    REPEATING_FIELD_NUMBER: _builtins.int
+    position: _builtins.int
+    """0 is every position."""
+    only: _builtins.bool
+    before: _builtins.int
+    """It holds only at earlier positions than this."""
+    repeating: _builtins.int
+    """In place of `token_ids`: those that would repeat a run of so many tokens."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def after(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """It holds only where the sequence ends with these."""
+
+    def __init__(
+        self,
+        *,
+        position: _builtins.int = ...,
+        only: _builtins.bool = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        before: _builtins.int = ...,
+        after: _abc.Iterable[_builtins.int] | None = ...,
+        repeating: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "before", b"before", "only", b"only", "position", b"position", "repeating", b"repeating", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Rule: _TypeAlias = Rule  # noqa: Y015
 
 @_typing.final
 class Task(_message.Message):

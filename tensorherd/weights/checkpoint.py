@@ -15,7 +15,17 @@ SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 PICKLED = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 MAX_FILE_BYTES = 100 * 2**20
 """For a header, an index, a config or a tokenizer file. It is also the limit of safetensors itself."""
+ADAPTER_CONFIG, ADAPTERS = "adapter_config.json", ("adapter_model.safetensors", "adapter_model.bin")
+MODULE_FOLDERS = ("1_Pooling", "2_Dense", "3_Dense", "4_Dense")
+"""Of sentence-transformers."""
 SIDE_FILES = (
+    ADAPTER_CONFIG,
+    *(f"{folder}/{name}" for folder in MODULE_FOLDERS for name in ("config.json", "model.safetensors")),
+    "config_sentence_transformers.json",
+    "modules.json",
+    "normalizer.json",
+    "sentence_bert_config.json",
+    "video_preprocessor_config.json",
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
@@ -94,12 +104,17 @@ class Layout:
         self.origin, label = origin, origin.label
         self.side_files = [name for name in SIDE_FILES if name in origin.names]
         self._main = only or next((name for name in (SINGLE, INDEX, *PICKLED) if name in origin.names), "")
+        adapter = [name for name in ADAPTERS if name in origin.names][: not only]
+        self.lacks_base = bool(adapter) and not self._main
+        """It is an adapter alone."""
+        self._main = self._main or "".join(adapter)
         if not self._main and any(name.lower().endswith(".gguf") for name in origin.names):
             raise UnsupportedModel(f"{label} holds GGUF files, which are llama.cpp's; use the original model")
         if not self._main:
             raise UnsupportedModel(f"{label} has no {SINGLE} or {PICKLED[0]}, and no index of such files")
         self._index = self._read_index() if self._main.endswith(".index.json") else {}
         self.files = sorted(set(self._index.values())) or [self._main]
+        self.files += [name for name in adapter if name not in self.files]
 
     def gather(self, read: Callable[[str], Mapping[str, T]]) -> dict[str, tuple[str, T]]:
         """Each tensor's file, and what `read` found of it there."""
@@ -119,7 +134,7 @@ class Layout:
             name: (file, each)
             for file, content in zip(self.files, contents, strict=True)
             for name, each in content.items()
-            if not self._index or self._index.get(name) == file
+            if not self._index or self._index.get(name) == file or file in ADAPTERS
         }
         for name in found:
             if not is_tensor_name(name):

@@ -17,8 +17,9 @@ class Folder:
     def __init__(self, path: Path, label: str) -> None:
         self._path, self.label = path, label
         try:
-            files = (file for file in path.iterdir() if file.suffix.lower() in _SUFFIXES and file.is_file())
-            self._stamps = {file.name: _stamp(file.stat()) for file in files}
+            listed = (*path.iterdir(), *(path / name for name in SIDE_FILES if "/" in name))
+            files = (file for file in listed if file.suffix.lower() in _SUFFIXES and file.is_file())
+            self._stamps = {file.relative_to(path).as_posix(): _stamp(file.stat()) for file in files}
         except OSError as error:
             raise NotFound(f"cannot read {label}: {error.strerror}") from None
         self.names = frozenset(self._stamps)

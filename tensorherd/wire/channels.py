@@ -15,7 +15,8 @@ from tensorherd.tokens import Token
 from tensorherd.units import Address
 from tensorherd.wire.certificates import COORDINATOR, Credentials, holder_name, pinned_authority
 
-MAX_MESSAGE_BYTES = 4 * 2**20
+MAX_MESSAGE_BYTES, MAX_REPLY_BYTES = 4 * 2**20, 2**31 - 1
+"""From a caller, which may be a stranger; and from a server, whose certificate has been checked."""
 CLIENT_KEEPALIVE = 5
 RETRY_SECONDS = 0.2
 Options = list[tuple[str, Any]]
@@ -27,13 +28,13 @@ def keepalive_options(seconds: float) -> Options:
     return [
         *((name, min(int(max(seconds * share, 0.2) * 1000), 2**31 - 1)) for name, share in shares.items()),
         ("grpc.http2.max_pings_without_data", 0),
-        ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ]
 
 
 def _dial_options(name: str, keepalive: float) -> Options:
     return [
         *keepalive_options(keepalive),
+        ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
         ("grpc.ssl_target_name_override", name),
         ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 200),

@@ -19,7 +19,7 @@ from tensorherd.settings import DaemonSettings
 from tensorherd.tasks import run_together
 from tensorherd.units import Address
 from tensorherd.wire.certificates import Credentials
-from tensorherd.wire.channels import keepalive_options
+from tensorherd.wire.channels import MAX_MESSAGE_BYTES, keepalive_options
 from tensorherd.wire.status import KIND_KEY, to_message
 
 log = logging.getLogger(__name__)
@@ -127,10 +127,17 @@ class Server:
     """Add servicers to `grpc`, then `listen`, then `start`."""
 
     def __init__(
-        self, settings: DaemonSettings, guard: Guard, credentials: Callable[[], Credentials], *, mutual: bool
+        self,
+        settings: DaemonSettings,
+        guard: Guard,
+        credentials: Callable[[], Credentials],
+        *,
+        mutual: bool,
+        most_bytes: int = MAX_MESSAGE_BYTES,
     ) -> None:
         options = [
             *keepalive_options(settings.keepalive),
+            ("grpc.max_receive_message_length", most_bytes),
             ("grpc.so_reuseport", 0),
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.min_ping_interval_without_data_ms", 100),

@@ -58,8 +58,9 @@ def tiny_model(kind, seed=0, **changes):
 
 
 @functools.cache
-def hub_folder(name):
-    return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns=["*/*"])
+def hub_folder(name, *others):
+    patterns = ["*.json", "*.txt", "spiece.model", "model.safetensors"]
+    return snapshot_download(name, allow_patterns=[*patterns, *others], ignore_patterns=[] if others else ["*/*"])
 
 
 @functools.lru_cache(maxsize=2)
@@ -68,20 +69,21 @@ def reference_model(folder):
 
 
 @functools.cache
-def _greedy(folder, prompt, count):
+def _greedy(folder, prompt, count, cached):
     model, tokens, logprobs, cache = reference_model(folder), list(prompt), [], None
     for _ in range(count):
         with torch.no_grad():
-            out = model(torch.tensor([tokens if cache is None else tokens[-1:]]), past_key_values=cache, use_cache=True)
-        best, cache = out.logits[0, -1].log_softmax(-1).max(-1), out.past_key_values
+            options = {"past_key_values": cache} if cached else {}
+            out = model(torch.tensor([tokens if cache is None else tokens[-1:]]), **options, use_cache=cached)
+        best, cache = out.logits[0, -1].log_softmax(-1).max(-1), out.past_key_values if cached else None
         tokens.append(int(best.indices))
         logprobs.append(float(best.values))
     return tokens[len(prompt) :], logprobs
 
 
-def greedy(folder, prompt, count):
+def greedy(folder, prompt, count, *, cached=True):
     """The tokens and logprobs that transformers gives in float32."""
-    return _greedy(str(folder), tuple(prompt), count)
+    return _greedy(str(folder), tuple(prompt), count, cached)
 
 
 def random_prompts(lengths, seed=0):
@@ -89,14 +91,14 @@ def random_prompts(lengths, seed=0):
     return [[chance.randrange(3, VOCABULARY) for _ in range(length)] for length in lengths]
 
 
-def assert_says_what_transformers_says(model, folder, prompts, counts=None):
+def assert_says_what_transformers_says(model, folder, prompts, counts=None, *, cached=True):
     counts = counts or [4 + at % 7 for at in range(len(prompts))]
 
     def check(prompt, count):
         out = model.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True, logprobs=True)
         return out.token_ids, pytest.approx(out.logprobs, abs=1e-3)
 
-    expected = [greedy(folder, prompt, count) for prompt, count in zip(prompts, counts, strict=True)]
+    expected = [greedy(folder, prompt, count, cached=cached) for prompt, count in zip(prompts, counts, strict=True)]
     assert check(prompts[-1], counts[-1]) == expected[-1]
     with ThreadPoolExecutor(len(prompts)) as pool:
         assert list(pool.map(check, prompts, counts)) == expected

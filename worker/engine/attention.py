@@ -4,37 +4,54 @@ Several models drop extra arguments on the way to attention, so the batch cannot
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from tensorherd.collectives.group import Group
 from tensorherd.errors import UnsupportedModel
+from tensorherd.specs import UNBOUNDED
 from tensorherd.worker.engine.backend import AttentionShape, Pages
 from tensorherd.worker.engine.batch import Batch
+from tensorherd.worker.engine.caches import is_cache
 
 IMPLEMENTATION = "tensorherd"
-FARTHEST = 2**20
-"""The position at which masks are probed. No context may be longer."""
+FARTHEST = UNBOUNDED
+"""The position at which masks are probed."""
+
+
+class Through(Protocol):
+    def through(self, index: int, call: Callable[[], Any], arguments: Mapping[str, Any]) -> Any:
+        """What a layer returns in this pass. `call` runs it."""
 
 
 @dataclass
 class Run:
-    """One pass of a model over a batch."""
+    """One pass of a model."""
 
-    batch: Batch
-    pages: dict[int, list[Pages]] | None
-    """For each layer, one for each call of attention. Without them, the pass only takes notes."""
+    relay: Through
+    batch: Batch | None = None
+    """Without it, the model runs as it does in transformers."""
+    pages: dict[int, list[Pages]] | None = None
+    """For each layer, one for each call of attention. Without them, a flat pass only takes notes."""
     group: Group | None = None
     """The stage's tensor ranks."""
+    last_only: bool = False
+    """Only the last token's logits are wanted."""
+    cache: Any = None
+    """The one that the model has handed to its layers."""
     layer: int = 0
     calls: int = 0
     shapes: dict[int, list[AttentionShape]] = field(default_factory=lambda: defaultdict(list))
     kv_heads: dict[torch.nn.Module, int] = field(default_factory=dict)
+
+    def note_cache(self, arguments: Iterable[Any]) -> None:
+        if self.cache is None:
+            self.cache = next(filter(is_cache, arguments), None)
 
 
 current_run: ContextVar[Run] = ContextVar("current_run")
@@ -76,6 +93,7 @@ def _attention(
 ) -> tuple[torch.Tensor, None]:
     """query [1, heads, tokens, size]; key and value [1, kv heads, tokens, size]; returns [1, tokens, heads, size]."""
     run = current_run.get()
+    assert run.batch
     if run.pages is None:
         strangers = [name for name, each in others.items() if torch.is_tensor(each) and name != "position_ids"]
         if strangers or torch.is_tensor(attention_mask):

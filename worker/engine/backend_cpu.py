@@ -81,10 +81,12 @@ class KernelPages:
         cap: float,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        native(attention.encode_store, self._keys, key, value, self._values, *batch.pages)
+        native(attention.encode_store, self._keys, key, value, self._values, *batch.pages(self._window))
         out = torch.empty((1, query.shape[2], query.shape[1], value.shape[3]), dtype=torch.float32)
         options = (sinks, self._window, scale, cap)
-        return native(attention.encode_attend, out, query, self._keys, self._values, *options, *batch.pages)
+        return native(
+            attention.encode_attend, out, query, self._keys, self._values, *options, *batch.pages(self._window)
+        )
 
 
 def _zeros(*shape: int) -> torch.Tensor:

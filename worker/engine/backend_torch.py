@@ -81,8 +81,9 @@ def _token_groups(batch: Batch) -> Iterator[torch.Tensor]:
         del singles[:count]
 
 
-def _slots(batch: Batch, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    return batch.table[batch.segment_of[tokens], positions // PAGE_TOKENS] * PAGE_TOKENS + positions % PAGE_TOKENS
+def _slots(batch: Batch, window: int, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+    pages = batch.table(window)[batch.segment_of[tokens], positions // PAGE_TOKENS]
+    return pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
 def _layout(batch: Batch, window: int, device: torch.device) -> tuple[torch.Tensor, list[_Group]]:
@@ -94,9 +95,9 @@ def _layout(batch: Batch, window: int, device: torch.device) -> tuple[torch.Tens
         keys = first + torch.arange(int((queries[:, -1:] - first).max()) + 1)
         distance = queries[:, :, None] - keys[:, None, :]
         visible = (distance >= 0) & (distance < window) if window else distance >= 0
-        slots = _slots(batch, tokens[:, :1], torch.minimum(keys, queries[:, -1:]))
+        slots = _slots(batch, window, tokens[:, :1], torch.minimum(keys, queries[:, -1:]))
         groups.append(_Group(tokens.to(device), slots.to(device), visible[:, None, None].to(device)))
-    return _slots(batch, torch.arange(batch.tokens), batch.positions[: batch.tokens]).to(device), groups
+    return _slots(batch, window, torch.arange(batch.tokens), batch.positions[: batch.tokens]).to(device), groups
 
 
 class TorchPages:

@@ -1,100 +1,88 @@
 """A transformers model without weights: it takes no memory, yet runs, which shows what each layer needs."""
 
+import contextlib
 import copy
 import functools
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from tensorherd.errors import UnsupportedModel
-from tensorherd.v1.shard_pb2 import Segment, Step
+from tensorherd.v1.model_pb2 import Method
+from tensorherd.worker.engine.architectures import build
 from tensorherd.worker.engine.attention import IMPLEMENTATION, Run, current_run
-from tensorherd.worker.engine.backend import AttentionShape
-from tensorherd.worker.engine.batch import Batch, Limits
 from tensorherd.worker.engine.kernels.program import TICKS
-from tensorherd.worker.engine.transforms import separate_recurrences, take_over_products
+from tensorherd.worker.engine.recurrence import separate_recurrences
+from tensorherd.worker.engine.rope import separate_lengths
+from tensorherd.worker.engine.stacks import candidates
+from tensorherd.worker.engine.transforms import give_back_product, take_over_products
 
-_SURVEY_TOKENS = 11
-"""A size that no other dimension is likely to have."""
-
-
-@dataclass(frozen=True)
-class Carried:
-    """One tensor that a layer hands to the next."""
-
-    shape: tuple[int, ...]
-    dtype: torch.dtype
-    token_axis: int
-
-    def shape_for(self, tokens: int) -> tuple[int, ...]:
-        return (*self.shape[: self.token_axis], tokens, *self.shape[self.token_axis + 1 :])
-
-
-class Cut:
-    """What a layer returns, as named tensors. Whatever does not grow with the tokens is left behind."""
-
-    def __init__(self, output: Any) -> None:
-        leaves, self._structure = tree_flatten(output)
-        self.tensors = {
-            str(index): Carried(tuple(leaf.shape), leaf.dtype, leaf.shape.index(_SURVEY_TOKENS))
-            for index, leaf in enumerate(leaves)
-            if torch.is_tensor(leaf) and leaf.shape.count(_SURVEY_TOKENS) == 1
-        }
-
-    def to_tensors(self, output: Any) -> dict[str, torch.Tensor]:
-        leaves, _ = tree_flatten(output)
-        return {name: leaves[int(name)] for name in self.tensors}
-
-    def to_output(self, tensors: dict[str, torch.Tensor]) -> Any:
-        return tree_unflatten([tensors.get(str(index)) for index in range(self._structure.num_leaves)], self._structure)
-
-
-@dataclass(frozen=True)
-class LayerNeeds:
-    attention: tuple[AttentionShape, ...]
-    state_bytes: int
-    cut: Cut
+Unit = int | str
+"""A layer's number, or "embedding", "head" or "shared"."""
 
 
 class HollowModel:
-    def __init__(self, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype) -> None:
-        self.device = device
+    """A `Survey` completes it."""
+
+    def __init__(self, config: PreTrainedConfig, method: Method, device: torch.device, dtype: torch.dtype) -> None:
+        self.method, self.device, self.dtype, self.is_flat = method, device, dtype, method.decoding == Method.FLAT
         with torch.device("meta"):
-            self.module: Any = AutoModelForCausalLM.from_config(
-                copy.deepcopy(config), dtype=dtype, attn_implementation=IMPLEMENTATION, trust_remote_code=False
-            ).eval()
+            self.module = build(
+                copy.deepcopy(config), method, dtype, IMPLEMENTATION if self.is_flat else method.attention
+            )
         self.conversions = get_model_conversion_mapping(self.module)
+        for name in self.module.state_dict().keys() & {*(self.module._keys_to_ignore_on_save or ())}:
+            owner, own = self.owner(name), name.rpartition(".")[2]  # It is not saved, since it can be computed.
+            table = getattr(owner, own).detach()
+            delattr(owner, own)
+            owner.register_buffer(own, table, persistent=False)
         self.expected: dict[str, torch.Tensor] = self.module.state_dict(keep_vars=True)
         """What a checkpoint must supply, on the meta device. Tied names share a tensor."""
-        self._names = {module: name for name, module in self.module.named_modules()}
-        self.layers = _find_layers(self.module)
+        self.names = {module: name for name, module in self.module.named_modules()}
+        paths = {"", *self.names.values()}
+        self.weights = dict.fromkeys(name for name in self.expected if name.rpartition(".")[0] in paths).keys()
+        """One name for each, where a module has several."""
         self._compute_buffers()
         self.slots = take_over_products(self.module)
-        for name, tensor in self.expected.items():
-            # If the model reads a matrix behind our back, NaN makes that loud.
-            filler = torch.nan if name in self.slots else 0
-            self.assign(name, torch.full((), filler, dtype=self.dtype_of(name), device=device).expand(tensor.shape))
-        self.module.get_output_embeddings().is_head = True
-        self.biases = {
-            bias: slot
-            for name, slot in self.slots.items()
-            if (bias := f"{name.removesuffix('weight')}bias" if name.endswith(".weight") else f"{name}_bias")
-            in self.expected
+        for name in self.weights:
+            self.assign(
+                name, torch.zeros((), dtype=self.dtype_of(name), device=device).expand(self.expected[name].shape)
+            )
+        self.embedding, self.head = (self._end(each) for each in ("get_input_embeddings", "get_output_embeddings"))
+        if self.head:
+            self.owner(self.head).is_head = True
+        self.layers: list[nn.Module] = []
+        """In the order in which they were first seen to run."""
+        self.blocks = candidates(self.module, method)
+        self.recurrences = {
+            each: separate_recurrences(each, self.module.config) for each in self.blocks if self.is_flat
         }
-        self._recurrences = [separate_recurrences(layer, self.module.config) for layer in self.layers]
-        for index, layer in enumerate(self.layers):
-            layer.register_forward_pre_hook(functools.partial(_enter_layer, index))
-        self.kv_heads = self.survey()
-        """Of each module that attends, before any is split."""
+        self.rope_switch = separate_lengths(self.module) if self.is_flat else 0
+        for block in self.blocks:
+            block.forward = functools.update_wrapper(
+                functools.partial(self._through, block, block.forward), block.forward
+            )
+        self.units: dict[Unit, list[str]] = defaultdict(list)
+        self.last_use: dict[str, int] = {}
+        self.attributes: list[tuple[nn.Module, str]] = []
+        """Where the model keeps something of a sequence on itself."""
 
-    def in_layers(self, name: str) -> bool:
-        return name.startswith(f"{self._names[self.layers]}.")
+    @property
+    def count(self) -> int:
+        """A model that is not cut counts as one layer."""
+        return max(len(self.layers), 1)
+
+    @functools.cached_property
+    def biases(self) -> dict[str, Any]:
+        named = (
+            (f"{n.removesuffix('weight')}bias" if n.endswith(".weight") else f"{n}_bias", s)
+            for n, s in self.slots.items()
+        )
+        return {bias: slot for bias, slot in named if bias in self.expected}
 
     @functools.cached_property
     def routers(self) -> set[str]:
@@ -104,6 +92,13 @@ class HollowModel:
         }
         return {name for name, slot in self.slots.items() if experts.get(name.rsplit(".", 2)[0]) == slot.outputs}
 
+    def owner(self, name: str) -> Any:
+        return self.module.get_submodule(name.rpartition(".")[0])
+
+    def in_layers(self, name: str) -> bool:
+        """Rather than being a table of embeddings, or the head."""
+        return name != self.head and not isinstance(self.owner(name), nn.Embedding)
+
     def dtype_of(self, name: str) -> torch.dtype:
         """What a tensor is computed in. Some models keep a few in float32 at any precision."""
         tensor = self.expected[name]
@@ -111,22 +106,33 @@ class HollowModel:
         return torch.float32 if kept else tensor.dtype
 
     def assign(self, name: str, tensor: torch.Tensor) -> None:
-        path, _, leaf = name.rpartition(".")
         wrapped = nn.Parameter(tensor, requires_grad=False) if isinstance(self.expected[name], nn.Parameter) else tensor
-        setattr(self.module.get_submodule(path), leaf, wrapped)
+        setattr(self.owner(name), name.rpartition(".")[2], wrapped)
 
-    @functools.cached_property
-    def units(self) -> dict[int | str, list[str]]:
-        """The names of the tensors of each layer, and of "embedding", "head" and "shared"."""
-        ends = {"embedding": self.module.get_input_embeddings(), "head": self.module.get_output_embeddings()}
-        stack, units = f"{self._names[self.layers]}.", defaultdict[int | str, list[str]](list)
-        for name in self.expected:
-            end = next((end for end, module in ends.items() if name == f"{self._names[module]}.weight"), "shared")
-            units[int(name.removeprefix(stack).partition(".")[0]) if name.startswith(stack) else end].append(name)
-        return units
+    def settle_slots(self, read: set[str]) -> None:
+        """A matrix that the model reads itself stays its own. If it reads another later, NaN makes that loud."""
+        for owner in {self.owner(name) for name in read & self.slots.keys()}:
+            give_back_product(owner)
+            self.slots = {name: slot for name, slot in self.slots.items() if self.owner(name) is not owner}
+        for name in self.slots:
+            filler = torch.full((), torch.nan, dtype=self.dtype_of(name), device=self.device)
+            self.assign(name, filler.expand(self.expected[name].shape))
 
-    def forward(self, run: Run, mask: torch.Tensor) -> torch.Tensor:
+    @contextlib.contextmanager
+    def running(self, run: Run) -> Iterator[None]:
+        """A pass without a batch uses transformers' own attention."""
+        switches, token = self.is_flat and run.batch is None, current_run.set(run)
+        try:
+            self._attend_with(self.method.attention if switches else "")
+            with torch.no_grad():
+                yield
+        finally:
+            self._attend_with(IMPLEMENTATION if switches else "")
+            current_run.reset(token)
+
+    def flat_forward(self, run: Run, mask: torch.Tensor) -> torch.Tensor:
         """`mask` is [1, batch.size] of ones, which stops transformers from looking for packed sequences."""
+        assert run.batch
         ids, positions = (
             each[None, : run.batch.size].to(self.device) for each in (run.batch.token_ids, run.batch.positions)
         )
@@ -136,56 +142,38 @@ class HollowModel:
         logits: torch.Tensor = output.logits[0]
         return logits
 
+    def _attend_with(self, implementation: str) -> None:
+        for config in self._configs if implementation else ():
+            config._attn_implementation = implementation
+
+    @functools.cached_property
+    def _configs(self) -> list[PreTrainedConfig]:
+        found = (getattr(module, "config", None) for module in self.names)
+        return list({id(each): each for each in found if isinstance(each, PreTrainedConfig)}.values())
+
+    def _through(self, block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        run = current_run.get()
+        if block not in self.layers:
+            if self.units:  # It did not run in the survey, so every stage has its weights.
+                return forward(*args, **kwargs)
+            self.layers.append(block)
+        run.layer, run.calls = self.layers.index(block), 0
+        run.note_cache((*args, *kwargs.values()))
+        TICKS[0] += 1
+        arguments = {str(at): each for at, each in enumerate(args)} | kwargs
+        return run.relay.through(run.layer, lambda: forward(*args, **kwargs), arguments)
+
+    def _end(self, getter: str) -> str:
+        with contextlib.suppress(NotImplementedError, AttributeError):
+            name = f"{self.names.get(getattr(self.module, getter)())}.weight"
+            return name if name in self.slots else ""
+        return ""
+
     def _compute_buffers(self) -> None:
         """Rotary frequencies and the like are in no checkpoint. transformers computes them when it initialises."""
         for name, buffer in list(self.module.named_buffers(remove_duplicate=False)):
             if name not in self.expected:
-                path, _, leaf = name.rpartition(".")
-                setattr(self.module.get_submodule(path), leaf, torch.zeros_like(buffer, device=self.device))
+                setattr(self.owner(name), name.rpartition(".")[2], torch.zeros_like(buffer, device=self.device))
         for module in self.module.modules():
-            module._is_hf_initialized = all(buffer.is_meta for buffer in module.buffers(recurse=False))
+            module._is_hf_initialized = all(buffer.is_meta for buffer in module.buffers())
         self.module.initialize_weights()
-
-    def survey(self) -> dict[nn.Module, int]:
-        """Find each layer's `needs`, and return the KV heads of each module that attends."""
-        batch = Batch(Limits(_SURVEY_TOKENS, 1, _SURVEY_TOKENS, _SURVEY_TOKENS))
-        batch.fill(Step(token_ids=[0] * _SURVEY_TOKENS, segments=[Segment(count=_SURVEY_TOKENS, pages=[0])]))
-        run, cuts, recurrences = Run(batch, pages=None), [], self._recurrences
-        hooks = [
-            each.register_forward_hook(lambda _, __, out: cuts.append((run.layer, Cut(out)))) for each in self.layers
-        ]
-        token = current_run.set(run)
-        try:
-            with torch.no_grad():
-                self.forward(run, torch.ones(1, _SURVEY_TOKENS, dtype=torch.int64, device=self.device))
-        finally:
-            current_run.reset(token)
-        for hook in hooks:
-            hook.remove()
-        if [index for index, _ in cuts] != list(range(len(self.layers))):
-            raise UnsupportedModel("its layers do not run once each, in order")
-        if not run.shapes and not any(recurrences):
-            raise UnsupportedModel("its attention does not go through transformers' attention interface")
-        self.needs = [
-            LayerNeeds(tuple(run.shapes[index]), sum(each.state_bytes for each in recurrences[index]), cut)
-            for index, cut in cuts
-        ]
-        return run.kv_heads
-
-
-def _enter_layer(index: int, *_: object) -> None:
-    run = current_run.get()
-    run.layer, run.calls = index, 0
-    TICKS[0] += 1
-
-
-def _find_layers(model: Any) -> nn.ModuleList:
-    """The decoder's outermost list of modules that holds the most parameters."""
-    stacks = [
-        module
-        for name, module in model.get_decoder().named_modules()
-        if isinstance(module, nn.ModuleList) and not any(part.isdigit() for part in name.split("."))
-    ]
-    if not stacks:
-        raise UnsupportedModel("it has no list of layers")
-    return max(stacks, key=lambda stack: sum(each.numel() for each in stack.parameters()))

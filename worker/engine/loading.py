@@ -5,14 +5,13 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
 from tensorherd.specs import QUANTISED_GROUP
 from tensorherd.weights.source import PARTS_AHEAD, Source, ahead, read_ranges
 from tensorherd.wire.codecs import Bytes
-from tensorherd.wire.tensors import from_bytes
 from tensorherd.worker.engine import quantising
 from tensorherd.worker.engine.backend import ROW_BLOCK, Backend, Matrix
 from tensorherd.worker.engine.hollow import HollowModel
@@ -20,10 +19,9 @@ from tensorherd.worker.engine.paging import Pager
 from tensorherd.worker.engine.quantising import Form, Quantised
 from tensorherd.worker.engine.recipes import Recipe, Recipes
 from tensorherd.worker.engine.slots import Slot
+from tensorherd.worker.engine.stored import Span, all_rows
 
 BLOCK_VALUES = 2**20
-Span = tuple[str, int, int]
-"""Bytes of a stored tensor."""
 
 
 class Conversions(Protocol):
@@ -87,7 +85,7 @@ class Loader:
     def load(self, names: Sequence[str], show: Callable[[int, int], None]) -> None:
         """`show` is told the bytes of the checkpoint that are done, and that there are to do."""
         users = defaultdict(list)
-        for name in names:
+        for name in (name for name in names if name in self._recipes.provider):
             users[self._recipes.provider[name]].append(name)
         jobs = [job for recipe in self._recipes.making(names) for job in self._jobs(recipe, users)]
         done, total = 0, sum(job.size for job in jobs)
@@ -116,7 +114,10 @@ class Loader:
             by_expert[block.expert].append(block)
         parts = self._recipes.by_expert(recipe) if only_matrices else []
         for expert, part in enumerate(parts or [recipe]):
-            own, spans = by_expert[expert] if parts else blocks, [self._whole(name) for name in part.stored]
+            own, spans = (
+                by_expert[expert] if parts else blocks,
+                [span for name in part.stored for span in self._whole(name)],
+            )
             use = functools.partial(self._use_whole, part, users, own, expert)
             yield _Job(spans, use, own if only_matrices else [])
 
@@ -135,8 +136,9 @@ class Loader:
                 yield _Block(target, expert, slot, matrix, form, first, _runs(slot.rows, first, first + step))
 
     def _form(self, name: str) -> Form:
-        if not (self._keeping.quantize and is_quantisable(self._model, name)):
-            return Form(self._recipes.stored_dtype(name))
+        stored = self._recipes.stored_form(name)
+        if stored.group or not (self._keeping.quantize and is_quantisable(self._model, name)):
+            return stored.from_column(self._model.slots[name].columns.start)
         bits = self._keeping.quantize if self._model.in_layers(name) else "int8"  # The two ends bear 4 bits badly.
         return Form(bits, QUANTISED_GROUP).from_column(self._model.slots[name].columns.start)
 
@@ -145,36 +147,56 @@ class Loader:
             return self._keeping.pager.matrix(self._backend, slot.width, len(slot.columns), form)
         return self._backend.matrix(slot.width, len(slot.columns), form)
 
-    def _whole(self, stored: str) -> Span:
-        return stored, 0, self._source.tensors[stored].size
+    def _whole(self, name: str) -> list[Span]:
+        return self._recipes.stored[name].spans(all_rows(self._recipes.stored[name]))
 
-    def _reading_rows(self, stored: str, block: _Block) -> _Job:
-        dtype, slot = self._source.tensors[stored].dtype, block.slot
-        line, base = slot.inputs * getattr(torch, dtype).itemsize, block.expert * slot.outputs
-        spans = [(stored, (base + run.start) * line, (base + run.stop) * line) for run in block.runs]
-        return _Job(
-            spans, lambda data: self._fill(block, [from_bytes(d, dtype, (-1, slot.inputs)) for d in data]), [block]
+    def _reading_rows(self, name: str, block: _Block) -> _Job:
+        stored, base = self._recipes.stored[name], block.expert * block.slot.outputs
+        runs = [range(base + run.start, base + run.stop) for run in block.runs]
+
+        def use(data: list[memoryview]) -> None:
+            each = len(data) // len(runs)
+            self._fill(block, [stored.build(data[at * each : (at + 1) * each], run) for at, run in enumerate(runs)])
+
+        return _Job([span for run in runs for span in stored.spans(run)], use, [block])
+
+    def _made(self, recipe: Recipe, data: list[memoryview]) -> dict[str, Any]:
+        """Levels and scales go through a converter one after the other."""
+        left, built = iter(data), list[Any]()
+        for name in recipe.stored:
+            stored = self._recipes.stored[name]
+            whole = stored.build([next(left) for _ in self._whole(name)], all_rows(stored))
+            built.append(whole if isinstance(whole, Quantised) else whole.view(stored.shape))
+        if not isinstance(built[0], Quantised):
+            common = functools.reduce(torch.promote_types, (each.dtype for each in built))
+            return recipe.convert(self._model, (each.to(common) for each in built))
+        levels, scales = (
+            recipe.convert(self._model, (getattr(e, part) for e in built)) for part in ("levels", "scales")
         )
+        return {name: Quantised(built[0].form, levels[name], scales[name]) for name in levels}
 
     def _use_whole(
         self, recipe: Recipe, users: dict[str, list[str]], blocks: list[_Block], first: int, data: list[memoryview]
     ) -> None:
         """`first` is the expert that the recipe's tensors start with."""
-        model, infos = self._model, [self._source.tensors[name] for name in recipe.stored]
-        made = recipe.convert(model, (from_bytes(d, i.dtype, i.shape) for d, i in zip(data, infos, strict=True)))
+        model, made = self._model, self._made(recipe, data)
         for block in blocks:
             weight = made[block.target]
-            weight = weight[block.expert - first] if weight.ndim == 3 else weight
+            weight = weight[block.expert - first] if model.expected[block.target].ndim == 3 else weight
             weight = weight.T if block.slot.transposed else weight
             self._fill(block, [weight[run.start : run.stop] for run in block.runs])
         for target, tensor in made.items():
             for name in (name for name in users[target] if name not in model.slots):
                 slot = model.biases.get(name)
-                own = slot.own_bias(tensor) if slot else tensor
+                own = tensor.widened() if isinstance(tensor, Quantised) else slot.own_bias(tensor) if slot else tensor
                 model.assign(name, own.to(self._backend.device, model.dtype_of(name)).contiguous())
 
-    def _fill(self, block: _Block, runs: list[torch.Tensor]) -> None:
+    def _fill(self, block: _Block, runs: list[Any]) -> None:
         """Whole rows are quantised, so that a rank's slice has the values that the uncut matrix would."""
+        if isinstance(runs[0], Quantised):
+            levels, scales = (torch.cat([getattr(each, part) for each in runs]) for part in ("levels", "scales"))
+            block.matrix.fill(block.first, Quantised(runs[0].form, levels, scales).columns(block.slot.columns))
+            return
         rows, columns = runs[0] if len(runs) == 1 else torch.cat(runs), block.slot.columns
         if not block.form.group:
             block.matrix.fill(block.first, rows[:, columns.start : columns.stop])

@@ -2,23 +2,33 @@
 
 import codecs
 import contextlib
+import json
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, PreTrainedConfig
+import transformers
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoFeatureExtractor,
+    AutoProcessor,
+    AutoTokenizer,
+    PreTrainedConfig,
+)
 from transformers import __version__ as transformers_version
 
 from tensorherd.errors import BadData, UnsupportedModel
 from tensorherd.weights.checkpoint import VOCABULARIES, parse_json
 from tensorherd.weights.source import Source
+from tensorherd.worker.engine.compressed import schemes
 
 
 @contextlib.contextmanager
 def _copied(source: Source, names: Iterable[str]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="tensorherd-") as folder:
-        for name in names:
+        for name in (name for name in names if "/" not in name):
             (Path(folder) / name).write_bytes(source.read_file(name).removeprefix(codecs.BOM_UTF8))
         yield Path(folder)
 
@@ -32,13 +42,30 @@ def read_config(source: Source) -> PreTrainedConfig:
         if kind not in CONFIG_MAPPING:
             remote = ", and code from a model's repository is never run" if "auto_map" in plain else ""
             raise UnsupportedModel(f"transformers {transformers_version} has no model type {kind[:80]!r}{remote}")
-        if quantisation := plain.get("quantization_config"):
-            method = quantisation.get("quant_method", "unnamed") if isinstance(quantisation, dict) else "unnamed"
-            raise UnsupportedModel(f"it is quantised ({method}); use the original weights")
+        if quantisation := plain.pop("quantization_config", None):
+            schemes(quantisation)
+        (folder / "config.json").write_text(json.dumps(plain))
         config: PreTrainedConfig = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-        raise UnsupportedModel(f"{kind} is not a causal language model")
+    if "auto_map" in plain and any(not hasattr(transformers, str(name)) for name in config.architectures or ()):
+        raise UnsupportedModel("it needs code from its repository, which is never run")
     return config
+
+
+def read_json(source: Source, name: str) -> dict[str, Any] | None:
+    return parse_json(source.read_file(name), name) if name in source.files else None
+
+
+def read_processor(source: Source) -> Any:
+    """What prepares its images or sound. None if the model has none."""
+    if {"preprocessor_config.json", "processor_config.json"}.isdisjoint(source.files):
+        return None
+    with _copied(source, source.files) as folder:
+        try:
+            hears = "sampling_rate" in (read_json(source, "preprocessor_config.json") or {})
+            kind: Any = AutoFeatureExtractor if hears and VOCABULARIES.isdisjoint(source.files) else AutoProcessor
+            return kind.from_pretrained(folder, trust_remote_code=False)
+        except Exception as error:
+            raise UnsupportedModel(f"its processor cannot be opened: {' '.join(str(error).split())[:300]}") from None
 
 
 def read_generation_config(source: Source) -> dict[str, Any]:

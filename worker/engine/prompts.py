@@ -4,15 +4,32 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from tensorherd.errors import BadData, InvalidRequest
 from tensorherd.sampling import check_sampling
-from tensorherd.v1.inference_pb2 import GenerateRequest, Piece, Sampling
+from tensorherd.v1.inference_pb2 import GenerateRequest, Part, Piece, Sampling
+from tensorherd.worker.engine.inputs import Inputs
+from tensorherd.worker.engine.media import decode_images, see
+from tensorherd.worker.engine.relay import Tensors
+from tensorherd.worker.engine.rules import rules_for
 from tensorherd.worker.engine.scheduler import Sequence
 from tensorherd.worker.engine.transcript import Transcript
 
 MAX_CHARACTERS_A_TOKEN = 64
 """Text longer than this for each token of the context is refused without being tokenised."""
 _ASKS_FOR_CHANCE = ("top_k", "top_p", "min_p", "seed")
+_NO_TEMPLATE = "this model has no chat template; give it plain text, with `generate` or `chat --raw`"
+
+
+@dataclass(frozen=True)
+class Senses:
+    inputs: Inputs | None = None
+    encoder_input: str = ""
+    """The main input of its encoder, if it has one."""
+    processor: Any = None
+    """For images in a chat."""
+    no_images: str = ""
 
 
 @dataclass(eq=False)
@@ -35,8 +52,18 @@ class Generation(Sequence):
 
 
 class Prompts:
-    def __init__(self, tokenizer: Any, generation_config: dict[str, Any], vocabulary: int, max_context: int) -> None:
+    """`senses` is for a model that takes more than the tokens which it continues."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        generation_config: dict[str, Any],
+        vocabulary: int,
+        max_context: int,
+        senses: Senses | None = None,
+    ) -> None:
         self._tokenizer, self._vocabulary, self._max_context = tokenizer, vocabulary, max_context
+        self._config, self._senses = generation_config, senses or Senses()
         self._samples = bool(generation_config.get("do_sample"))
         ends = generation_config.get("eos_token_id", [])
         # A chat model's turn may end with a token that only one of the two names.
@@ -50,11 +77,14 @@ class Prompts:
             self._defaults = Sampling(**values)
             self._defaults.top_k = max(self._defaults.top_k, 0)
             check_sampling(self._defaults)
-        except (InvalidRequest, TypeError, ValueError) as error:
+            rules_for(generation_config, 1, (), own_start=True)
+        except (InvalidRequest, TypeError, ValueError, AttributeError, LookupError) as error:
             raise BadData(f"generation_config.json has a value that cannot be used: {error}") from None
 
     def begin(self, request: GenerateRequest) -> Generation:
-        tokens, asked = self._tokens(request), request.sampling
+        (tokens, inputs), asked, own_start = self._read(request), request.sampling, False
+        if self._senses.encoder_input:
+            tokens, inputs, own_start = self._for_encoder(tokens, inputs)
         if not tokens:
             raise InvalidRequest("the prompt is empty")
         if len(tokens) >= self._max_context:
@@ -74,14 +104,79 @@ class Prompts:
         if request.HasField("resume"):
             sampling.seed = request.resume.seed
         sampling.max_tokens = min(sampling.max_tokens, self._max_context - len(tokens))
-        transcript = Transcript(self._decode, [] if request.HasField("chat") else tokens, sampling.stop)
+        transcript = Transcript(
+            self._decode, [] if request.HasField("chat") or self._senses.encoder_input else tokens, sampling.stop
+        )
         ends = frozenset() if asked.ignore_eos else self._end_tokens
-        generation = Generation(tokens, len(tokens), sampling, transcript, ends)
+        rules = rules_for(self._config, len(tokens), sorted(self._end_tokens), own_start=own_start)
+        generation = Generation(tokens, len(tokens), sampling, transcript, ends, inputs=inputs, rules=rules)
         for token in answered:  # The transcript then holds back just what it did before.
             generation.tokens.append(token)
             if generation.piece(token, 0).finish_reason:
                 raise InvalidRequest("the answer that is to be resumed has already ended")
         return generation
+
+    def _read(self, request: GenerateRequest) -> tuple[list[int], Tensors]:
+        senses = self._senses
+        if (
+            any(part.HasField("image") for message in request.chat.messages for part in message.parts)
+            and not senses.processor
+        ):
+            raise InvalidRequest(f"this model takes no images{f': {senses.no_images}' * bool(senses.no_images)}")
+        if request.inputs and not senses.inputs:
+            raise InvalidRequest(f"this model generates from a prompt alone, and not from {min(request.inputs)[:80]}")
+        if request.chat.messages and senses.processor:
+            return self._look(request)
+        inputs = senses.inputs.read(request.inputs) if senses.inputs else {}
+        if any(
+            len(each) != 1
+            for name, each in inputs.items()
+            if name.endswith("input_ids") or name == senses.encoder_input
+        ):
+            raise InvalidRequest("`generate` takes one input at a time; calls that are made together are batched")
+        if senses.encoder_input or "input_ids" not in inputs:
+            return self._tokens(request), inputs
+        if not inputs.pop("attention_mask", torch.ones(1)).all():
+            raise InvalidRequest("a prompt has no padding; leave out the masked tokens")
+        return inputs.pop("input_ids")[0].tolist(), inputs
+
+    def _look(self, request: GenerateRequest) -> tuple[list[int], Tensors]:
+        processor, chat = self._senses.processor, request.chat.messages
+        if not processor.chat_template:
+            raise InvalidRequest(_NO_TEMPLATE)
+        if (
+            size := sum(len(m.content) + sum(len(p.text) for p in m.parts) for m in chat)
+        ) > MAX_CHARACTERS_A_TOKEN * self._max_context:
+            raise self._too_long(f"{size} characters")
+        images = iter(
+            decode_images([part.image for message in chat for part in message.parts if part.HasField("image")])
+        )
+
+        def content(part: Part) -> dict[str, Any]:
+            return (
+                {"type": "image", "image": next(images)}
+                if part.HasField("image")
+                else {"type": "text", "text": part.text}
+            )
+
+        messages = [{"role": m.role, "content": list(map(content, m.parts or [Part(text=m.content)]))} for m in chat]
+        try:
+            tokens, inputs = see(processor, messages)
+        except Exception as error:
+            raise InvalidRequest(f"the model's processor refuses these messages: {error}") from None
+        return tokens, inputs if any(each.is_floating_point() for each in inputs.values()) else {}
+
+    def _for_encoder(self, tokens: list[int], inputs: Tensors) -> tuple[list[int], Tensors, bool]:
+        """The prompt is the encoder's if that reads text, and otherwise starts the answer. Also say if nothing does."""
+        assert self._senses.inputs
+        if self._senses.encoder_input == "input_ids" and "input_ids" not in inputs:
+            if not 0 < len(tokens) <= self._max_context:
+                raise self._too_long(f"{len(tokens)} tokens") if tokens else InvalidRequest("the prompt is empty")
+            tokens, inputs = [], inputs | {"input_ids": torch.tensor([tokens])}
+        self._senses.inputs.require(inputs, "decoder_input_ids")
+        tokens = inputs.pop("decoder_input_ids")[0].tolist() if "decoder_input_ids" in inputs else tokens
+        start = self._config.get("decoder_start_token_id", self._config.get("bos_token_id", 0))
+        return [start] * (tokens[:1] != [start]) + tokens, inputs, not tokens
 
     def _tokens(self, request: GenerateRequest) -> list[int]:
         if not request.text and not request.chat.messages:
@@ -91,15 +186,19 @@ class Prompts:
         text = request.text or self._render(request)
         if len(text) > MAX_CHARACTERS_A_TOKEN * self._max_context:
             raise self._too_long(f"{len(text)} characters")
-        # A chat template writes its own special tokens.
-        return list(self._tokenizer.encode(text, add_special_tokens=bool(request.text), verbose=False))
+        # A chat template writes its own special tokens, and the start of an answer has none.
+        special = bool(request.text) and self._senses.encoder_input in ("", "input_ids")
+        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
     def _render(self, request: GenerateRequest) -> str:
         if not self._tokenizer.chat_template:
-            raise InvalidRequest("this model has no chat template; give it plain text, with `generate` or `chat --raw`")
+            raise InvalidRequest(_NO_TEMPLATE)
         if not all(message.role for message in request.chat.messages):
             raise InvalidRequest("every message needs a role")
-        messages = [{"role": message.role, "content": message.content} for message in request.chat.messages]
+        messages = [
+            {"role": message.role, "content": message.content + "".join(part.text for part in message.parts)}
+            for message in request.chat.messages
+        ]
         try:
             return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
         except Exception as error:

@@ -1,174 +1,164 @@
-"""Proves that the engine computes what transformers does, on a miniature of a model.
+"""Finds the fastest way to run a model on which a miniature of it computes what transformers does.
 
 On a path that does not suit them most models give wrong logits and no error, so nothing is guessed from a name.
 """
 
-import functools
+import contextlib
+import copy
+import itertools
 import logging
-import math
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
-from tensorherd.collectives.group import Group
-from tensorherd.collectives.meeting import Meeting
 from tensorherd.errors import UnsupportedModel
-from tensorherd.v1.link_pb2 import Envelope, Parcel
-from tensorherd.v1.model_pb2 import Share, Splitting
-from tensorherd.v1.shard_pb2 import Segment, Step
-from tensorherd.weights.checkpoint import Checkpoint, Layout
-from tensorherd.weights.folder import Folder
-from tensorherd.wire.compression import Compression
-from tensorherd.worker.engine.backend import Backend
+from tensorherd.v1.model_pb2 import Method, Share, Splitting
+from tensorherd.weights.source import Source
+from tensorherd.worker.engine.architectures import generates
 from tensorherd.worker.engine.backend_cpu import CpuBackend
 from tensorherd.worker.engine.backend_torch import TorchBackend
-from tensorherd.worker.engine.batch import Limits
-from tensorherd.worker.engine.hollow import HollowModel
-from tensorherd.worker.engine.miniature import random_model, shrink
+from tensorherd.worker.engine.examples import Examples
+from tensorherd.worker.engine.miniature import MAX_PARAMETERS, layer_kinds, miniatures, random_model, renumbering
 from tensorherd.worker.engine.splitting import measure
-from tensorherd.worker.engine.stage import Stage, Tensors
+from tensorherd.worker.engine.stage import Stage
+from tensorherd.worker.engine.survey import Survey
+from tensorherd.worker.engine.trial import Trial
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-TOLERANCE = 2e-4
-"""Of the largest logit."""
-_CPU = torch.device("cpu")
-_LIMITS = Limits(step_tokens=32, max_batch=2, max_context=48, kv_tokens=96)
-_PAGES = ([4, 1, 3], [0, 5, 2])
-_STEPS = ({0: 13, 1: 5}, {0: 14, 1: 4}, {1: 1, 0: 7}, {0: 1, 1: 1}, {0: 1})
-"""Tokens of each sequence in each step: chunked prompts that cross pages and windows, mixed with decoding."""
+CPU = torch.device("cpu")
+MOST_CUTS = 8
 
 
-def _kinds(model: HollowModel) -> list[object]:
-    """What sets each layer apart: its tensors' names, and the kind of its cache."""
-    prefixes = [f".{index}." for index in range(len(model.layers))]
-    return [
-        (
-            tuple(name.partition(prefix)[2] for name in model.units[index]),
-            tuple(bool(a.window) for a in needs.attention),
-        )
-        for index, (prefix, needs) in enumerate(zip(prefixes, model.needs, strict=True))
-    ]
+def cause(error: Exception) -> str:
+    log.debug("a step of a proof failed", exc_info=error)
+    return (str(error) if isinstance(error, UnsupportedModel) else f"{type(error).__name__}: {error}")[:400]
 
 
-def _miniature_config(config: PreTrainedConfig, model: HollowModel) -> PreTrainedConfig:
-    """As few layers as show every kind."""
-    kinds = _kinds(model)
-    depth = min(max(3, *(kinds.index(kind) + 1 for kind in kinds)), len(kinds))
-    small = shrink(config, depth)
-    if depth < len(kinds) and _kinds(HollowModel(small, _CPU, torch.float32)) != kinds[:depth]:
-        return shrink(config, len(kinds))
-    return small
+def prove(config: PreTrainedConfig, architecture: Any, source: Source, *, images: bool) -> tuple[Survey, Splitting]:
+    """Return the survey of the real model under the best method, and the best way to split it between tensor ranks."""
+    base = Method(architecture=architecture.__name__, images=images, attention="eager")
+    base.decoding = Method.FLAT if generates(architecture) else Method.NONE
+    reasons = []
+    with tempfile.TemporaryDirectory(prefix="tensorherd-") as folder:
+        trial = _first_trial(config, base, Examples(source, renumbering(config)), Path(folder))
+        for method in _methods(base, encodes=config.is_encoder_decoder):
+            try:
+                _try(trial, method, architecture)
+                survey = Survey(config, method, Examples(source), CPU, torch.float32)
+            except Exception as error:
+                reasons.append(cause(error))
+                continue
+            if method.decoding not in (Method.FLAT, Method.NONE) and not config.is_encoder_decoder:
+                method.not_flat = reasons[0]
+            return survey, _splitting(trial, survey)
+    raise UnsupportedModel(f"it cannot be proved to run correctly ({reasons[0]})")
 
 
-def _logits(
-    stages: Sequence[Stage], sequences: torch.Tensor, group: Group | None = None
-) -> list[tuple[int, int, torch.Tensor]]:
-    """Each sample's sequence, position and logits."""
-    done, samples = [0, 0], []
-    for counts in _STEPS:
-        step = Step()
-        for slot, count in counts.items():
-            step.segments.append(Segment(slot=slot, start=done[slot], count=count, pages=_PAGES[slot], sample=True))
-            step.token_ids.extend(sequences[slot, done[slot] : done[slot] + count].tolist())
-            done[slot] += count
-        tensors: Tensors = {}
-        for stage in stages:
-            tensors = stage.run(step, tensors, group)
-        samples += [(slot, done[slot] - 1, row) for slot, row in zip(counts, tensors["logits"].clone(), strict=True)]
-    return samples
-
-
-def in_step(ranks: Sequence[Callable[[Group], T]]) -> list[T]:
-    """Run the ranks of a group on threads of this process."""
-
-    def post(sender: int, receivers: Iterable[int], parcel: Parcel) -> None:
-        for receiver in receivers:
-            meetings[receiver].take(sender, Envelope.FromString(parcel.header), parcel)
-
-    def run(rank: int) -> T:
+def _first_trial(config: PreTrainedConfig, method: Method, examples: Examples, folder: Path) -> Trial:
+    reasons = []
+    for number, small in enumerate(miniatures(config, method)):
         try:
-            return ranks[rank](Group(meetings[rank], Compression("none")))
+            random_model(small, method).save_pretrained(folder / str(number))
+            return Trial(small, method, examples, folder / str(number))
         except Exception as error:
-            errors.append(error)
-            for meeting in meetings:
-                meeting.end()
-            raise errors[0] from None
-
-    size, errors = len(ranks), list[Exception]()
-    meetings = [Meeting(1, rank, size, functools.partial(post, rank), math.inf) for rank in range(size)]
-    with ThreadPoolExecutor(size) as pool:
-        return list(pool.map(run, range(size)))
+            reasons.append(f"transformers cannot run a miniature of it ({cause(error)})")
+    raise UnsupportedModel(next(iter(reasons), f"no miniature of it has under {MAX_PARAMETERS:,} parameters"))
 
 
-class _Trial:
-    """A miniature that has been saved, and what transformers makes of it."""
+def _methods(base: Method, *, encodes: bool) -> Iterator[Method]:
+    def like(**changes: Any) -> Method:
+        (method := copy.copy(base)).MergeFrom(Method(**changes))
+        return method
 
-    def __init__(self, config: PreTrainedConfig, folder: str) -> None:
-        self._config, chance = config, torch.Generator().manual_seed(0)
-        self._sequences = torch.randint(1, config.vocab_size, (2, _LIMITS.max_context), generator=chance)
-        random_model(config).save_pretrained(folder)
-        reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
-        self._expected = reference(input_ids=self._sequences, use_cache=False).logits
-        self._source = Checkpoint(Layout(Folder(Path(folder), "the miniature")))
-
-    def cut(self, backend: Backend) -> None:
-        stages = [self._stage(range(at, at + 1), backend) for at in range(self._config.num_hidden_layers)]
-        self._compare(_logits(stages, self._sequences), "cut and batched")
-
-    def split(self, *, gathered: bool) -> None:
-        splitting = measure(HollowModel(self._config, _CPU, torch.float32), gathered=gathered)
-        if splitting.heads < 2:
-            raise UnsupportedModel("its miniature cannot be split")
-        layers, backend = range(self._config.num_hidden_layers), TorchBackend(_CPU, torch.float32)
-        stages = [self._stage(layers, backend, (splitting, share)) for share in _two_shares(splitting)]
-        ranks = [functools.partial(_logits, [stage], self._sequences) for stage in stages]
-        self._compare(in_step(ranks)[0], "split between two ranks")
-
-    def _stage(self, layers: range, backend: Backend, rank: tuple[Splitting, Share] | None = None) -> Stage:
-        stage = Stage(self._config, layers, backend, _LIMITS, rank)
-        stage.load(self._source)
-        return stage
-
-    def _compare(self, samples: list[tuple[int, int, torch.Tensor]], how: str) -> None:
-        errors = [(row - self._expected[slot, at]).abs().max() for slot, at, row in samples]
-        error = float(torch.stack(errors).max() / self._expected.abs().max())
-        if not error <= TOLERANCE:
-            raise UnsupportedModel(f"{how}, a miniature of it differs from transformers by {error:.1e}")
+    alone = base.decoding == Method.FLAT and not (base.images or encodes)
+    cutting = Method.MAIN_STACK if alone else Method.EVERY_STACK
+    if base.decoding == Method.NONE:
+        yield from (like(cutting=each) for each in (cutting, Method.NOWHERE))
+        return
+    if not encodes:
+        yield like(cutting=cutting)
+    for where, decodings in (
+        (cutting, (Method.CHUNKED, Method.WHOLE)),
+        (Method.NOWHERE, (Method.CHUNKED, Method.WHOLE)),
+    ):
+        for decoding, explicit in itertools.product(decodings[encodes:], (False, True)[: 2 - encodes]):
+            yield like(cutting=where, decoding=decoding, explicit=explicit)
+    yield from (like(cutting=each, decoding=Method.UNCACHED) for each in (cutting, Method.NOWHERE))
 
 
-def _two_shares(splitting: Splitting) -> list[Share]:
-    """Uneven ones."""
-    heads, parts = (0, 1, splitting.heads), (0, max(splitting.parts // 3, 1), splitting.parts)
-    return [
-        Share(
+def _bounds(trial: Trial, method: Method) -> list[int]:
+    """After every layer, or in a deep miniature around the first of each kind."""
+    count = Survey(trial.config, method, trial.examples, CPU, torch.float32).model.count
+    kinds = layer_kinds(trial.config, method) if count > MOST_CUTS else []
+    firsts = {count - len(kinds) + kinds.index(kind) + after for kind in kinds for after in (0, 1)}
+    return sorted({0, 1, count - 1, count, *(each for each in firsts if each > 0)} if kinds else range(count + 1))
+
+
+def _try(trial: Trial, method: Method, architecture: Any) -> None:
+    """Raise unless it matches, and fill in what else the model turns out to allow."""
+    bounds = _bounds(trial, method)
+    stages = trial.stages(method, bounds, CpuBackend())
+    trial.check_generation([stages])
+    if method.decoding == Method.FLAT:
+        trial.check_generation([trial.stages(method, bounds, TorchBackend(CPU, torch.float32))])
+    try:
+        trial.check_forward([stages])
+    except Exception as error:
+        if method.decoding == Method.NONE:
+            raise
+        method.no_forward = cause(error)
+    method.attention = "sdpa"
+    if not (architecture._supports_sdpa and _matches_again(trial, method, stages)):
+        method.attention = "eager"
+    with contextlib.suppress(Exception):
+        method.rowwise = trial.is_rowwise()
+        method.pads = method.rowwise and trial.ignores_padding()
+
+
+def _matches_again(trial: Trial, method: Method, stages: list[Stage]) -> bool:
+    """The stages of a flat model read the method's attention at each pass."""
+    try:
+        if method.decoding != Method.FLAT:
+            stages = trial.stages(method, _bounds(trial, method), CpuBackend())
+        if method.decoding != Method.FLAT or method.images:
+            trial.check_generation([stages])
+        if not method.no_forward:
+            trial.check_forward([stages])
+    except Exception as error:
+        return not cause(error)
+    return True
+
+
+def _splitting(trial: Trial, survey: Survey) -> Splitting:
+    method, refusal = survey.model.method, "only a model that runs text in flat batches can be"
+    for gathered in (False, True) if survey.model.is_flat and not method.images else ():
+        try:
+            if (splitting := measure(survey, gathered=gathered)).heads > 1:
+                _try_split(trial, method, gathered=gathered)
+            return splitting
+        except Exception as error:
+            refusal = cause(error)
+    return Splitting(heads=1, refusal=refusal)
+
+
+def _try_split(trial: Trial, method: Method, *, gathered: bool) -> None:
+    """Between two uneven ranks."""
+    survey = Survey(trial.config, method, trial.examples, CPU, torch.float32)
+    if (splitting := measure(survey, gathered=gathered)).heads < 2:
+        raise UnsupportedModel("its miniature cannot be split")
+    heads, parts, ranks = (0, 1, splitting.heads), (0, max(splitting.parts // 3, 1), splitting.parts), []
+    for at in range(2):
+        share = Share(
             rank=at, ranks=2, first_head=heads[at], end_head=heads[at + 1], first_part=parts[at], end_part=parts[at + 1]
         )
-        for at in range(2)
-    ]
-
-
-def prove(config: PreTrainedConfig, model: HollowModel) -> Splitting:
-    """Raise unless a miniature, cut after every layer, matches transformers on each backend.
-
-    Return the best way to split the model between tensor ranks that matches too.
-    """
-    with tempfile.TemporaryDirectory(prefix="tensorherd-") as folder, torch.no_grad():
-        trial = _Trial(_miniature_config(config, model), folder)
-        trial.cut(CpuBackend())
-        trial.cut(TorchBackend(_CPU, torch.float32))
-        for gathered in (False, True):
-            try:
-                if (splitting := measure(model, gathered=gathered)).heads > 1:
-                    trial.split(gathered=gathered)
-                return splitting
-            except Exception as error:
-                log.debug("a way to split the model is not proved", exc_info=True)
-                refusal = str(error)
-    return Splitting(heads=1, refusal=refusal)
+        ranks.append(
+            trial.stages(method, [0, survey.model.count], TorchBackend(CPU, torch.float32), (splitting, share))
+        )
+    trial.check_generation(ranks)
+    if not method.no_forward:
+        trial.check_forward(ranks)

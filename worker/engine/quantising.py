@@ -15,7 +15,7 @@ from tensorherd.wire.tensors import from_bytes, to_bytes
 FORMAT = 1
 """Of converted rows in the cache, and of the method that makes them."""
 _TOP = {"int8": 255, "int4": 15}
-_ZERO_STEP = {"int8": 1, "int4": 1 / 16}
+_ZERO_STEP = {"int8": 1, "int4": 1 / 16, "float8": 1}
 _REFITS = 2
 
 
@@ -24,7 +24,7 @@ class Form:
     """How a matrix is kept."""
 
     name: str
-    """A float's dtype, int8 or int4."""
+    """A float's dtype, or int8, int4 or float8."""
     group: int = 0
     """The inputs that share a scale, if it is quantised."""
 
@@ -41,10 +41,15 @@ class Quantised:
     scales: torch.Tensor
     """int32 [..., groups]"""
 
+    def __getitem__(self, rows: int | slice) -> "Quantised":
+        return Quantised(self.form, self.levels[rows], self.scales[rows])
+
     def widened(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         inputs, group = self.levels.shape[-1], self.form.group
         scale, addend = _factors(self.scales, self.form.name)
         levels = torch.nn.functional.pad(self.levels, (0, -inputs % group)).unflatten(-1, (-1, group))
+        if self.form.name == "float8":
+            levels = levels.view(torch.float8_e4m3fn).float()
         return torch.addcmul(addend[..., None], levels, scale[..., None]).flatten(-2)[..., :inputs].to(dtype)
 
     def columns(self, kept: range) -> "Quantised":
@@ -71,6 +76,11 @@ def paired(levels: torch.Tensor) -> torch.Tensor:
 
 def unpaired(pairs: torch.Tensor, inputs: int) -> torch.Tensor:
     return torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(-2)[..., :inputs]
+
+
+def scale_words(scale: torch.Tensor, zero: torch.Tensor, name: str) -> torch.Tensor:
+    """Exact for a scale of 16 bits, and to within one part in 65,536 for a float32."""
+    return (scale.contiguous().view(torch.int32) + 128) & -256 | (zero / _ZERO_STEP[name]).int()
 
 
 def _factors(words: torch.Tensor, name: str) -> tuple[torch.Tensor, torch.Tensor]:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorherd.sampling import has_penalty
-from tensorherd.v1.shard_pb2 import SamplerSetup
+from tensorherd.v1.shard_pb2 import Rule, SamplerSetup
 
 Floats = NDArray[np.float32]
-NOT_FINITE = -1
+NOT_FINITE, FAILED = -1, -2
 
 
 @numba.njit("uint64(uint64, int64)", cache=True)  # type: ignore[untyped-decorator]
@@ -49,6 +49,8 @@ class Sampler:
     def __init__(self, setup: SamplerSetup) -> None:
         self._sampling = setup.sampling
         self._penalises = has_penalty(setup.sampling)
+        self._rules = list(setup.rules)
+        self._tokens = [*setup.prompt, *setup.answer]
         self._seen, self._answered = {*setup.prompt, *setup.answer}, Counter(setup.answer)
 
     def sample(self, logits: Floats, position: int) -> tuple[int, float]:
@@ -57,13 +59,26 @@ class Sampler:
         if not np.isfinite(top):
             return NOT_FINITE, 0.0
         scores = self._penalised(logits) if self._penalises else logits
+        for rule in self._rules:
+            if tokens := self._ruled(rule, position):
+                listed = np.isin(np.arange(len(scores)), tokens, kind="table")
+                scores = np.where(listed == rule.only, np.maximum(scores, -1e30), -np.inf)
         token = self._draw(scores, position) if self._sampling.temperature else int(scores.argmax())
+        self._tokens.append(token)
         if self._penalises:
             self._seen.add(token)
             self._answered[token] += 1
         if not self._sampling.logprobs:
             return token, 0.0
         return token, float(logits[token] - top) - math.log(np.exp(logits - top).sum())
+
+    def _ruled(self, rule: Rule, position: int) -> list[int]:
+        tokens, size = self._tokens, rule.repeating - 1
+        if rule.repeating:
+            end = tokens[len(tokens) - size :]
+            return [tokens[at + size] for at in range(len(tokens) - size) if tokens[at : at + size] == end]
+        holds = rule.position in (0, position) and not 0 < rule.before <= position
+        return list(rule.token_ids) if holds and tokens[len(tokens) - len(rule.after) :] == list(rule.after) else []
 
     def _penalised(self, logits: Floats) -> Floats:
         sampling, scores = self._sampling, logits.copy()

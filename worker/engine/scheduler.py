@@ -2,14 +2,15 @@
 
 import itertools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorherd.sampling import has_penalty
 from tensorherd.specs import PAGE_TOKENS
 from tensorherd.v1.inference_pb2 import Sampling
 from tensorherd.v1.node_pb2 import Usage
-from tensorherd.v1.shard_pb2 import Step
+from tensorherd.v1.shard_pb2 import Rule, Step
 from tensorherd.worker.engine.batch import Limits
 
 SMALLEST_CHUNK = 32
@@ -22,6 +23,9 @@ class Sequence:
     """The prompt, then the answer so far."""
     prompt_length: int
     sampling: Sampling
+    inputs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
+    """Tensors that it brings besides its tokens."""
+    rules: list[Rule] = field(default_factory=list, kw_only=True)
 
 
 @dataclass(eq=False)
@@ -30,6 +34,8 @@ class _Seat:
 
     slot: int
     pages: list[int] = field(default_factory=list)
+    ring: list[int] = field(default_factory=list)
+    """The pages of the layers with a sliding window."""
     sent: int = 0
     """Tokens that steps have carried."""
     decoding: bool = False
@@ -46,6 +52,8 @@ class Scheduler:
         """Oldest first."""
         # Popped from the end, so that the same few pages are touched again and the rest never become resident.
         self._free_pages = list(reversed(range(limits.pages)))
+        self._free_ring = list(reversed(range(limits.pool(windowed=True))))
+        self._dropped: set[int] = set()
         self._free_slots = list(reversed(range(limits.max_batch)))
         self._in_flight: deque[list[tuple[Sequence, _Seat]]] = deque()
         self._turns = itertools.count(1)
@@ -80,6 +88,12 @@ class Scheduler:
         """The ring has other stages now, which may have fewer pages."""
         self.reset()
         self._limits, self._stages, self._free_pages = limits, stages, list(reversed(range(limits.pages)))
+        self._free_ring = list(reversed(range(limits.pool(windowed=True))))
+
+    def starting(self, step: Step) -> Iterator[tuple[int, Mapping[str, Any]]]:
+        """The slots and the inputs of the sequences that begin in the latest step."""
+        slots = {segment.slot for segment in step.segments if segment.apart and not segment.start}
+        return ((seat.slot, sequence.inputs) for sequence, seat in self._running.items() if seat.slot in slots)
 
     def next_step(self) -> Step | None:
         if len(self._in_flight) >= self._stages:
@@ -91,49 +105,68 @@ class Scheduler:
             seat = self._running[sequence]
             start, seat.sent, seat.turn = seat.sent, seat.sent + count, next(self._turns)
             segment = step.segments.add(slot=seat.slot, start=start, count=count, pages=seat.pages[: _pages(seat.sent)])
+            segment.window_pages.extend(seat.ring)
+            segment.length, segment.apart = len(sequence.tokens), bool(sequence.inputs)
             step.token_ids.extend(sequence.tokens[start : seat.sent])
             if seat.sent == len(sequence.tokens):
                 if not seat.decoding:
                     segment.setup.sampling.CopyFrom(sequence.sampling)
-                    if has_penalty(sequence.sampling):
+                    segment.setup.rules.extend(sequence.rules)
+                    if has_penalty(sequence.sampling) or any(rule.after or rule.repeating for rule in sequence.rules):
                         segment.setup.prompt.extend(sequence.tokens[: sequence.prompt_length])
                         segment.setup.answer.extend(sequence.tokens[sequence.prompt_length :])
                 segment.sample = seat.decoding = True
                 sampled.append((sequence, seat))
         if not step.segments:
             return None
+        step.dropped.extend(self._dropped)
+        self._dropped.clear()
         self._in_flight.append(sampled)
         return step
 
-    def complete(self, result: Step) -> list[tuple[Sequence, int, float]]:
-        """Take the result of the oldest step in flight. Return each sequence that grew, with its token and logprob."""
+    def complete(self, result: Step) -> list[tuple[Sequence, int]]:
+        """Take the result of the oldest step in flight. Return each sequence that grew, with its place in that."""
         grown = []
-        for (sequence, seat), token, logprob in zip(
-            self._in_flight.popleft(), result.sampled, result.logprobs, strict=True
-        ):
+        for at, ((sequence, seat), token) in enumerate(zip(self._in_flight.popleft(), result.sampled, strict=True)):
             if self._running.get(sequence) is seat:
                 sequence.tokens.append(token)
-                grown.append((sequence, token, logprob))
+                grown.append((sequence, at))
         return grown
 
     def _grow(self) -> None:
         """Find a page for each new token. The youngest sequence gives way, so the oldest always goes on."""
         for sequence, seat in list(self._running.items()):
-            while sequence in self._running and len(seat.pages) < _pages(len(sequence.tokens)):
-                if self._free_pages:
-                    seat.pages.append(self._free_pages.pop())
-                else:
-                    self._requeue(next(reversed(self._running)))
-                    self._preemptions += 1
+            if (
+                seat.decoding
+                and seat.sent == self._limits.rope_switch < len(sequence.tokens)
+                and sequence in self._running
+            ):
+                self._requeue(sequence)  # Its cache was made with the angles of a short sequence.
+            while sequence in self._running and not self._take_pages(sequence, seat, 0):
+                self._requeue(next(reversed(self._running)))
+                self._preemptions += 1
 
     def _admit(self) -> None:
+        # A page to spare for each that runs, or the newcomer would be preempted at once.
         while self._waiting and self._free_slots:
-            needed = _pages(len(self._waiting[0].tokens))
-            # A page to spare for each that runs, or the newcomer would be preempted at once.
-            if needed + len(self._running) > len(self._free_pages):
+            if not self._take_pages(self._waiting[0], seat := _Seat(self._free_slots[-1]), len(self._running)):
                 return
-            pages = [self._free_pages.pop() for _ in range(needed)]
-            self._running[self._waiting.popleft()] = _Seat(self._free_slots.pop(), pages)
+            self._running[self._waiting.popleft()] = seat
+            self._free_slots.pop()
+
+    def _take_pages(self, sequence: Sequence, seat: _Seat, spare: int) -> bool:
+        needed = _pages(len(sequence.tokens))
+        if needed == len(seat.pages):
+            return True
+        pools = [
+            (seat.pages, self._free_pages, needed),
+            (seat.ring, self._free_ring, min(needed, self._limits.windowed[0])),
+        ]
+        if any(size > len(own) and size - len(own) + spare > len(free) for own, free, size in pools):
+            return False
+        for own, free, size in pools:
+            own.extend(free.pop() for _ in range(size - len(own)))
+        return True
 
     def _choose(self) -> Iterator[tuple[Sequence, int]]:
         """A step takes an even share of the work, so that all the steps in flight keep their stages equally busy."""
@@ -158,6 +191,8 @@ class Scheduler:
         seat = self._running.pop(sequence)
         self._free_slots.append(seat.slot)
         self._free_pages.extend(reversed(seat.pages))
+        self._free_ring.extend(reversed(seat.ring))
+        self._dropped.add(seat.slot)
 
 
 def _pages(tokens: int) -> int:

@@ -11,8 +11,8 @@ from typing import Any
 
 from tensorherd.specs import QUANTISED_GROUP
 from tensorherd.v1.model_pb2 import Share, Splitting
-from tensorherd.worker.engine.hollow import HollowModel
 from tensorherd.worker.engine.slots import Exchange, Slot
+from tensorherd.worker.engine.survey import Survey
 
 LEAST_OUTPUTS = 32
 """A matrix with fewer is not worth an exchange."""
@@ -38,16 +38,17 @@ class Split:
         return self.heads or (self.size // QUANTISED_GROUP if grouped else self.size)
 
 
-def splits(model: HollowModel, *, gathered: bool) -> dict[str, Split]:
+def splits(survey: Survey, *, gathered: bool) -> dict[str, Split]:
     """By the name of the weight. What is not here, every rank holds whole."""
+    model = survey.model
     plan = {} if gathered else model.module.config.get_text_config().base_model_tp_plan or {}
     found = {
         name: Split(model.slots[name], model.slots[name].outputs, exchange=Exchange.GATHER_ON_FIRST)
-        for name in (*model.units["embedding"], *model.units["head"])
+        for name in model.slots.keys() & {model.embedding, model.head}
     }
     for index in range(len(model.layers)):
-        names = [name for name in model.units[index] if name in model.slots]
-        found |= _of_layer(model, {name: _style(plan, name) for name in names})
+        names = [name for name in model.units[index] if name in model.slots and model.in_layers(name)]
+        found |= _of_layer(survey, {name: _style(plan, name) for name in names})
     return found
 
 
@@ -56,11 +57,12 @@ def _style(plan: dict[str, str], name: str) -> str:
     return next((style for pattern, style in plan.items() if f".{path}".endswith(f".{pattern}")), "")
 
 
-def _of_layer(model: HollowModel, styles: dict[str, str]) -> Iterator[tuple[str, Split]]:
+def _of_layer(survey: Survey, styles: dict[str, str]) -> Iterator[tuple[str, Split]]:
+    model = survey.model
     paired = {_block(name) for name, style in styles.items() if style == "rowwise"}
     for name, style in styles.items():
         slot, block = model.slots[name], model.module.get_submodule(_block(name))
-        heads = model.kv_heads.get(block, 0)
+        heads = survey.kv_heads.get(block, 0)
         if model.expected[name].ndim == 3:
             if not getattr(block, "has_post_expert_norm", False):
                 yield name, _of_experts(block, slot, is_down=name.endswith("down_proj"))
@@ -85,17 +87,17 @@ def _of_experts(experts: Any, slot: Slot, *, is_down: bool) -> Split:
     return Split(slot, slot.outputs // 2, **{"runs" if experts.is_concatenated else "spread": 2})  # type: ignore[arg-type]
 
 
-def measure(model: HollowModel, *, gathered: bool) -> Splitting:
+def measure(survey: Survey, *, gathered: bool) -> Splitting:
     """How finely the model can be split. Without attention, only the widths bound the ranks."""
-    found = splits(model, gathered=gathered).values()
-    heads = min([*model.kv_heads.values()] or [min(each.size for each in found) // LEAST_OUTPUTS or 1])
+    found = splits(survey, gathered=gathered).values()
+    heads = min([*survey.kv_heads.values()] or [min(each.size for each in found) // LEAST_OUTPUTS or 1])
     parts = min(each.units(heads) for each in found if not each.heads)
     return Splitting(heads=min(heads, parts), parts=parts, gathered=gathered)
 
 
-def keep_share(model: HollowModel, splitting: Splitting, share: Share) -> None:
+def keep_share(survey: Survey, splitting: Splitting, share: Share) -> None:
     """Narrow a model that has no weights yet to one rank's slices."""
-    for split in splits(model, gathered=splitting.gathered).values():
+    for split in splits(survey, gathered=splitting.gathered).values():
         slot, units = split.slot, split.units(splitting.heads)
         first, end, total = (
             (share.first_head, share.end_head, splitting.heads)
@@ -108,4 +110,4 @@ def keep_share(model: HollowModel, splitting: Splitting, share: Share) -> None:
             slot.columns = range(start, stop)
         else:
             slot.rows = tuple(range(start + run * split.size, stop + run * split.size) for run in range(split.runs))
-    model.survey()
+    survey.survey_flat()

@@ -1,31 +1,37 @@
 """Consecutive layers of a model on one device."""
 
+import contextlib
+import dataclasses
 import logging
-import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from transformers import PreTrainedConfig
 
 from tensorherd.collectives.group import Group
-from tensorherd.v1.model_pb2 import Share, Splitting
-from tensorherd.v1.shard_pb2 import Step
+from tensorherd.errors import InvalidRequest, Overloaded, TensorherdError, Unavailable
+from tensorherd.specs import MAX_OUTPUT_BYTES
+from tensorherd.units import format_size
+from tensorherd.v1.model_pb2 import Method, Share, Splitting
+from tensorherd.v1.shard_pb2 import Job, Passage, Segment, Step
 from tensorherd.weights.source import Source
-from tensorherd.worker.engine.attention import Run, current_run
+from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.backend import Backend
 from tensorherd.worker.engine.backend_cpu import CpuBackend
 from tensorherd.worker.engine.backend_torch import TorchBackend
-from tensorherd.worker.engine.batch import Batch, Limits
-from tensorherd.worker.engine.hollow import HollowModel
+from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.examples import Examples
+from tensorherd.worker.engine.flat import Flat
 from tensorherd.worker.engine.loading import Keeping, Loader
-from tensorherd.worker.engine.replay import Replay, Workspace
+from tensorherd.worker.engine.passes import HIDDEN, Passes, Progress
+from tensorherd.worker.engine.pooling import Pooling
+from tensorherd.worker.engine.relay import Relay, Tensors
 from tensorherd.worker.engine.splitting import keep_share
-from tensorherd.worker.engine.tape import Unrecordable
+from tensorherd.worker.engine.survey import Survey
 
 log = logging.getLogger(__name__)
 
-Tensors = dict[str, torch.Tensor]
+JOB_INPUTS = "job input "
 
 
 def choose_backend(device: str, dtype: str) -> Backend:
@@ -34,120 +40,142 @@ def choose_backend(device: str, dtype: str) -> Backend:
     return TorchBackend(torch.device(device), getattr(torch, dtype))
 
 
-class _Left(BaseException):
-    """Leaves the model's forward pass after the stage's last layer."""
+def inputs_prefix(slot: int) -> str:
+    """Of a sequence's own tensors in a parcel. They go with its first segment."""
+    return f"{slot} input "
 
-    def __init__(self, output: Any) -> None:
-        self.output = output
+
+def prefixed(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def _under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
+    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
 class Stage:
-    """The whole model, hollow but for `layers`. Earlier layers return what the previous stage sent."""
+    """The whole model, hollow but for `layers`."""
 
     def __init__(
         self,
         config: PreTrainedConfig,
+        method: Method,
+        examples: Examples,
         layers: range,
         backend: Backend,
         limits: Limits,
         rank: tuple[Splitting, Share] | None = None,
     ) -> None:
-        self._backend, self._limits, self._batch = backend, limits, Batch(limits)
-        self._model = model = HollowModel(config, backend.device, backend.dtype)
+        survey = Survey(config, method, examples, backend.device, backend.dtype)
+        self.model, self._layers, self._backend = survey.model, layers, backend
         if rank:
-            keep_share(model, *rank)
-        self.is_last = layers.stop == len(model.layers)
-        self.vocabulary = len(model.expected[model.units["embedding"][0]])
-        ends = ["embedding"] * (layers.start == 0) + ["head"] * self.is_last
-        self._names = [name for unit in (*ends, "shared", *layers) for name in model.units[unit]]
-        self._pages = {at: [backend.pages(each, limits.pages) for each in model.needs[at].attention] for at in layers}
-        self._mask = torch.ones(1, limits.step_tokens, dtype=torch.int64, device=backend.device)
-        self._entry = model.needs[layers.start - 1].cut if layers.start else None
-        self._exit = model.needs[layers.stop - 1].cut
-        self._carried = self._entry.tensors if self._entry else {}
-        self._inputs = {
-            name: torch.zeros(math.prod(each.shape_for(limits.step_tokens)), dtype=each.dtype, device=backend.device)
-            for name, each in self._carried.items()
-        }
-        self._incoming: Any = None
-        self._replays: dict[int, Replay] | None = {} if backend.records else None
-        self._workspace = Workspace()
-        for layer in model.layers[: layers.start]:
-            layer.forward = lambda *_, **__: self._incoming
-        if not self.is_last:
-            model.layers[layers.stop - 1].register_forward_hook(_leave)
-
-    @property
-    def is_recorded(self) -> bool:
-        return self._replays is not None
+            keep_share(survey, *rank)
+        self.is_last, self.positions = layers.stop == self.model.count, survey.positions
+        self.limits = limits
+        self.flat = None
+        if self.model.is_flat:
+            self.limits = dataclasses.replace(limits, window=survey.window, rope_switch=self.model.rope_switch)
+            self.flat = Flat(survey, layers, backend, self.limits)
+        self._passes, self._sequences = Passes(self.model), dict[int, Progress]()
 
     def load(
         self, source: Source, keeping: Keeping | None = None, show: Callable[[int, int], None] = lambda *_: None
     ) -> None:
-        Loader(self._model, source, self._backend, keeping or Keeping()).load(self._names, show)
-
-    @property
-    def step_sizes(self) -> list[int]:
-        """Largest first, since the first to be recorded sizes the workspace."""
-        return sorted({self._padded(tokens) for tokens in range(1, self._limits.step_tokens + 1)}, reverse=True)
-
-    def warm_up(self, size: int) -> None:
-        """Record steps of one size before a caller has to wait for that."""
-        self._batch.fill(Step())
-        self._replay(size)
+        ends = ["embedding"] * (self._layers.start == 0) + ["head"] * self.is_last
+        names = [name for unit in (*ends, "shared", *self._layers) for name in self.model.units[unit]]
+        Loader(self.model, source, self._backend, keeping or Keeping()).load(names, show)
+        self.pooling = Pooling(source, generates=self.model.method.decoding != Method.NONE)
 
     def run(self, step: Step, incoming: Mapping[str, torch.Tensor], group: Group | None = None) -> Tensors:
-        """Return what the next stage needs, or "logits" [samples, vocabulary]. They last until the next step.
+        """Return what the next stage needs, which lasts until the next step, and note the rest in `step`.
 
-        All the tensor ranks run the same step, and only the first gets the logits.
+        The last stage returns "logits" [samples, vocabulary], or a job's outputs. All the tensor ranks run the same
+        step, and only the first gets those.
         """
-        batch = self._batch
-        batch.fill(step)
-        replay = self._replay(self._padded(batch.tokens))
-        batch.size = self._padded(batch.tokens) if replay else batch.tokens
-        for name, buffer in self._input_views().items():
-            buffer.narrow(self._carried[name].token_axis, 0, batch.tokens).copy_(incoming[name])
-        outputs: Tensors = self._within_run(replay or self._forward, group)
-        if self.is_last:
-            return {"logits": outputs["logits"][: batch.samples]}
+        for slot in step.dropped:
+            self._sequences.pop(slot, None)
+        if step.HasField("job"):
+            return self._run_job(step.job, incoming, group)
+        if self.flat and not any(segment.apart for segment in step.segments):
+            return self.flat.run(step, incoming, group)
+        together, outputs, rows, tokens = (
+            Step(),
+            dict[str, torch.Tensor](),
+            dict[int, torch.Tensor](),
+            iter(step.token_ids),
+        )
+        for segment in step.segments:
+            own = [next(tokens) for _ in range(segment.count)]
+            if self.flat and not segment.apart:
+                together.segments.append(segment)
+                together.token_ids.extend(own)
+            elif (logits := self._run_apart(segment, own, incoming, outputs, group)) is not None:
+                rows[segment.slot] = logits
+        if self.flat and together.segments:
+            outputs |= self.flat.run(together, incoming, group)
+            rows |= zip(
+                (each.slot for each in together.segments if each.sample), outputs.get("logits", ()), strict=False
+            )
+        if not self.is_last:
+            return outputs
+        blank = torch.zeros_like(next(iter(rows.values()), torch.zeros(1)))
         return {
-            name: each.narrow(self._exit.tensors[name].token_axis, 0, batch.tokens) for name, each in outputs.items()
+            "logits": torch.stack([blank, *(rows.get(each.slot, blank) for each in step.segments if each.sample)])[1:]
         }
 
-    def _padded(self, tokens: int) -> int:
-        """Products and attention skip the padding, so a few sizes serve every step."""
-        return min(1 << (tokens - 1).bit_length(), self._limits.step_tokens)
+    def _run_apart(
+        self,
+        segment: Segment,
+        tokens: list[int],
+        incoming: Mapping[str, torch.Tensor],
+        outputs: Tensors,
+        group: Group | None,
+    ) -> torch.Tensor | None:
+        if segment.start == 0:
+            self._sequences[segment.slot] = Progress([], _under(inputs_prefix(segment.slot), incoming))
+            outputs |= prefixed(inputs_prefix(segment.slot), self._sequences[segment.slot].inputs)
+        progress, passage, logits = self._sequences[segment.slot], segment.passage, None
+        progress.tokens += tokens
+        if progress.error:
+            passage.error.CopyFrom(progress.error)
+        chunks = self.model.method.decoding == Method.CHUNKED and not progress.inputs
+        if (segment.sample or chunks) and not passage.HasField("error"):
+            with self._relayed(passage, f"{segment.slot} ", incoming, outputs) as relay:
+                logits = self._passes.advance(progress, relay, group)
+        progress.error = passage.error if passage.HasField("error") else None
+        return logits
 
-    def _replay(self, size: int) -> Replay | None:
-        if self._replays is not None and size not in self._replays:
-            self._batch.size = size
-            inputs = [*self._batch.buffers, *self._inputs.values()]
-            try:
-                self._replays[size] = self._within_run(lambda: Replay(self._forward, inputs, self._workspace))
-            except Unrecordable as reason:
-                log.debug("steps cannot be recorded, because of %s", reason)
-                self._replays = None
-        return None if self._replays is None else self._replays[size]
+    def _run_job(self, job: Job, incoming: Mapping[str, torch.Tensor], group: Group | None) -> Tensors:
+        inputs, found = _under(JOB_INPUTS, incoming), dict[str, torch.Tensor]()
+        outputs = prefixed(JOB_INPUTS, inputs)
+        if inputs and not job.passage.HasField("error"):
+            with self._relayed(job.passage, "job ", incoming, outputs) as relay:
+                made = self._passes.forward(inputs, relay, group, hidden=job.pooled)
+                if job.pooled and self.is_last:
+                    made = {"embeddings": self.pooling(made[HIDDEN], inputs["attention_mask"])}
+                if (size := sum(each.nbytes for each in made.values())) > MAX_OUTPUT_BYTES:
+                    limit = format_size(MAX_OUTPUT_BYTES)
+                    raise InvalidRequest(f"one input's outputs take {format_size(size)}, where the limit is {limit}")
+                found = made
+        return found if self.is_last else outputs
 
-    def _within_run(self, function: Callable[[], Any], group: Group | None = None) -> Any:
-        token = current_run.set(Run(self._batch, self._pages, group))
+    @contextlib.contextmanager
+    def _relayed(
+        self, passage: Passage, prefix: str, incoming: Mapping[str, torch.Tensor], outputs: Tensors
+    ) -> Iterator[Relay]:
+        """What the model raises is taken for its opinion of the input, and fails that request alone."""
+        relay = Relay(self._layers, self.model.count, self.model.last_use, self.model.device)
+        relay.unpack(passage.outline, _under(prefix, incoming))
         try:
-            with torch.no_grad():
-                return function()
-        finally:
-            current_run.reset(token)
-
-    def _input_views(self) -> Tensors:
-        shapes = {name: each.shape_for(self._batch.size) for name, each in self._carried.items()}
-        return {name: self._inputs[name][: math.prod(shape)].view(shape) for name, shape in shapes.items()}
-
-    def _forward(self) -> Tensors:
-        self._incoming = self._entry and self._entry.to_output(self._input_views())
-        try:
-            return {"logits": self._model.forward(current_run.get(), self._mask[:, : self._batch.size])}
-        except _Left as left:
-            return self._exit.to_tensors(left.output)
-
-
-def _leave(_module: object, _inputs: object, output: Any) -> None:
-    raise _Left(output)
+            yield relay
+        except (Unavailable, torch.AcceleratorError):
+            raise
+        except (torch.OutOfMemoryError, MemoryError):
+            passage.error.CopyFrom(to_message(Overloaded("a stage has too little memory for this input")))
+        except Exception as error:
+            log.debug("the model refuses an input", exc_info=True)
+            refusal = InvalidRequest(f"the model refuses this input: {type(error).__name__}: {error}")
+            passage.error.CopyFrom(to_message(error if isinstance(error, TensorherdError) else refusal))
+        else:
+            passage.outline, tensors = relay.pack()
+            outputs |= prefixed(prefix, tensors)

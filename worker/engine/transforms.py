@@ -1,38 +1,35 @@
-"""Moves a model's large products onto a backend's matrices, and runs its recurrent parts sequence by sequence.
+"""Moves a model's large products onto a backend's matrices.
 
 Each module stays the model's own, with only the method that touches the weights replaced. Until it is given its
 matrix it returns zeros, so a model can be surveyed, and other stages' parts passed through, without weights.
 """
 
 import functools
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves
-from transformers import DynamicCache, PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from tensorherd.worker.engine.attention import current_run
 from tensorherd.worker.engine.slots import Slot, exchanged
 from tensorherd.worker.engine.tape import opaque, recorded
 
-_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
-
 
 def _live(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
     """The count of tokens that are not padding, if `shape` is that of a recorded batch."""
     batch = current_run.get().batch
-    return batch.live if recorded(x) and shape in ((1, batch.size), (batch.size,)) else None
+    return batch.live if batch and recorded(x) and shape in ((1, batch.size), (batch.size,)) else None
 
 
 def _product(module: Any, x: torch.Tensor) -> torch.Tensor:
     slot: Slot = module.slot
     if not getattr(module, "is_head", False) or slot.matrices is None:
         return slot.multiply(x, module.bias, _live(x, x.shape[:-1]))
-    batch = current_run.get().batch
+    run = current_run.get()
+    if (batch := run.batch) is None:
+        return slot.multiply(x[..., -1:, :] if run.last_only else x, module.bias, None)
     rows = batch.sampled_rows[: batch.size if recorded(x) else max(batch.samples, 1)]
     return slot.multiply(x.index_select(-2, rows.to(x.device)), module.bias, batch.live_samples)
 
@@ -53,6 +50,9 @@ class _Embedding(nn.Embedding):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if self.slot.matrices is None:
             return self.weight.new_zeros(*input.shape, self.embedding_dim)
+        # A flat batch holds only what has been checked.
+        if current_run.get().batch is None and len(strays := input[(input < 0) | (input >= self.num_embeddings)]):
+            raise IndexError(f"{int(strays[0])} is out of range for a table of {self.num_embeddings} embeddings")
         return self.slot.look_up(input, _live(input, input.shape))
 
 
@@ -85,7 +85,7 @@ class _Experts:
         return exchanged(down.exchange, out, down.outputs, _live(out, out.shape[:-1])) if down.exchange else out
 
     def _mix(self, out: torch.Tensor, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> None:
-        module, live = self._module, current_run.get().batch.tokens
+        module, live = self._module, batch.tokens if (batch := current_run.get().batch) else len(x)
         experts, order = chosen[:live].flatten().sort(stable=True)
         tokens, counts = order // chosen.shape[1], torch.bincount(experts).tolist()
         hidden = self._each_expert(self._up_name, x[tokens], counts)
@@ -113,7 +113,8 @@ def take_over_products(model: nn.Module) -> dict[str, Slot]:
     module: Any
     for name, module in model.named_modules():
         for plain, ours in _REPLACEMENTS.items():
-            if isinstance(module, plain):
+            if isinstance(module, plain) and isinstance(module.weight, nn.Parameter):
+                module.plain_class = type(module)
                 module.__class__ = _beneath(type(module), plain, ours)  # type: ignore[arg-type]
                 module.slot = slots[f"{name}.weight"] = _slot(module.weight, plain is Conv1D)
         if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
@@ -122,59 +123,8 @@ def take_over_products(model: nn.Module) -> dict[str, Slot]:
     return slots
 
 
-class Recurrence:
-    """Runs a mixer for each sequence on its own state, in transformers' own cache. The rest of its layer stays flat."""
-
-    def __init__(self, forward: Callable[..., Any], config: PreTrainedConfig) -> None:
-        self._forward, self._config = forward, config
-        self._parameters = list(inspect.signature(forward).parameters)
-        self._cache_argument = next(name for name in _CACHE_ARGUMENTS if name in self._parameters)
-        self._caches: dict[int, DynamicCache] = {}
-        self._extras: tuple[None, ...] | None = None
-
-    @property
-    def state_bytes(self) -> int:
-        """Of one sequence, once it has run."""
-        held = tree_leaves([vars(layer) for cache in self._caches.values() for layer in cache.layers])
-        return sum(each.nbytes for each in held if torch.is_tensor(each)) // max(len(self._caches), 1)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
-        x = arguments[self._parameters[0]]
-        arguments = {
-            name: each for name, each in arguments.items() if name not in (*_CACHE_ARGUMENTS, "attention_mask")
-        }
-        out = opaque(self._each_sequence, torch.empty(x.shape, dtype=x.dtype, device=x.device), arguments)
-        return out if self._extras is None else (out, *self._extras)
-
-    def _each_sequence(self, out: torch.Tensor, arguments: dict[str, Any]) -> None:
-        row = 0
-        for segment in current_run.get().batch.segments:
-            if segment.start == 0:
-                self._caches[segment.slot] = DynamicCache(config=self._config)
-            tokens = slice(row, row := row + segment.count)
-            own = {
-                name: each[:, tokens] if torch.is_tensor(each) and each.shape[:2] == out.shape[:2] else each
-                for name, each in arguments.items()
-            }
-            result = self._forward(**own, **{self._cache_argument: self._caches[segment.slot]})
-            if isinstance(result, tuple):
-                result, self._extras = result[0], (None,) * (len(result) - 1)
-            out[:, tokens] = result
-        out[:, row:] = 0
-
-
-def separate_recurrences(layer: nn.Module, config: PreTrainedConfig) -> list[Recurrence]:
-    """A mixer is an innermost module that takes the cache and holds a convolution over time."""
-
-    def mixers(parent: nn.Module) -> list[nn.Module]:
-        inner = [mixer for child in parent.children() for mixer in mixers(child)]
-        stateful = not set(_CACHE_ARGUMENTS).isdisjoint(inspect.signature(parent.forward).parameters)
-        convolves = any(isinstance(each, nn.Conv1d) for each in parent.modules())
-        return inner or ([parent] if parent is not layer and stateful and convolves else [])
-
-    recurrences = []
-    for mixer in mixers(layer):
-        mixer.forward = recurrence = Recurrence(mixer.forward, config)
-        recurrences.append(recurrence)
-    return recurrences
+def give_back_product(module: Any) -> None:
+    if isinstance(module.forward, _Experts):
+        del module.forward
+    else:
+        module.__class__ = module.plain_class

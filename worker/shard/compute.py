@@ -23,14 +23,15 @@ from tensorherd.v1.shard_pb2 import Step
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import decode, encode
 from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.examples import Examples
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.memory import give_back
-from tensorherd.worker.engine.metadata import read_config, read_generation_config, read_tokenizer
+from tensorherd.worker.engine.metadata import read_config
 from tensorherd.worker.engine.paging import Pager
 from tensorherd.worker.engine.profile import profile
-from tensorherd.worker.engine.prompts import Prompts
-from tensorherd.worker.engine.sampler import Sampler
+from tensorherd.worker.engine.sampler import FAILED, Sampler
 from tensorherd.worker.engine.stage import Stage, choose_backend
+from tensorherd.worker.shard.reader import Reader
 from tensorherd.worker.shard.weights import AgentSource
 
 T = TypeVar("T")
@@ -58,8 +59,8 @@ class Compute:
         self.progress, self.traffic = Progress(), Traffic()
         self.busy_seconds = 0.0
 
-    def load(self, open_source: Callable[[], AgentSource]) -> Prompts | None:
-        """Return what reads prompts, if this is the first rank of the first stage."""
+    def load(self, open_source: Callable[[], AgentSource]) -> Reader | None:
+        """Return what reads requests, if this is the first rank of the first stage."""
         assignment, started, source = self.assignment, time.perf_counter(), open_source()
 
         def show(done: int, total: int) -> None:
@@ -67,28 +68,31 @@ class Compute:
             self.progress.fetched_bytes = source.fetched_bytes
 
         rank = (assignment.splitting, assignment.share) if assignment.HasField("share") else None
-        if assignment.proved_with != transformers_version:
-            proved = profile(assignment.model, source)
-            if rank and proved.splitting != assignment.splitting:
-                raise UnsupportedModel(f"transformers {transformers_version} splits it in another way than was planned")
+        method = assignment.method
+        if assignment.proved_with != transformers_version or not method.architecture:
+            proved = profile(assignment.model, source, like=method)
+            if (rank and proved.splitting != assignment.splitting) or len(proved.layers) < assignment.end_layer:
+                raise UnsupportedModel(f"transformers {transformers_version} cuts it in another way than was planned")
+            method = proved.method
         layers = range(assignment.first_layer, assignment.end_layer)
         backend = choose_backend(assignment.device, assignment.dtype)
-        self._stage = Stage(read_config(source), layers, backend, self.limits, rank)
-        prompts = None
-        if assignment.first_layer == assignment.share.rank == 0:
-            settings = (read_generation_config(source), self._stage.vocabulary, self.limits.max_context)
-            prompts = Prompts(read_tokenizer(source), *settings)
+        self._stage = Stage(
+            read_config(source), method, examples := Examples(source), layers, backend, self.limits, rank
+        )
+        self.limits = self._stage.limits
+        reader = Reader(source, self._stage, examples) if assignment.first_layer == assignment.share.rank == 0 else None
         pager = Pager(self._folder, assignment.paged_bytes) if assignment.paged_bytes else None
         self._stage.load(source, Keeping(self._spec.quantize, source if self._spec.cache else None, pager), show)
         give_back()
         self.progress.seconds = time.perf_counter() - started
-        self.cold_sizes = self._stage.step_sizes
+        self.cold_sizes = self._stage.flat.step_sizes if self._stage.flat else []
         self.warm_up()
-        return prompts
+        return reader
 
     def warm_up(self) -> None:
         """Record one more size of step."""
-        self._stage.warm_up(self.cold_sizes.pop(0))
+        if self._stage.flat:
+            self._stage.flat.warm_up(self.cold_sizes.pop(0))
         # A full collection over transformers' objects would stall a step for a tenth of a second.
         gc.collect()
         gc.freeze()
@@ -97,7 +101,7 @@ class Compute:
     def process(self, parcel: Parcel, link_rate: float, meeting: Meeting | None) -> Parcel | None:
         """Return the parcel for the next stage. Only the first tensor rank has one, and none if `meeting` has ended."""
         step, started = Step.FromString(parcel.header), time.perf_counter()
-        if not step.segments:
+        if not step.segments and not step.HasField("job"):
             return parcel
         if meeting and meeting.ended:
             return None
@@ -108,11 +112,11 @@ class Compute:
             return None
         if self.assignment.share.rank:
             result = None
-        elif self._stage.is_last:
+        elif self._stage.is_last and step.segments:
             result = Parcel(header=self._sample(step, outputs["logits"]).SerializeToString())
         else:
             encoded = {name: encode(tensor, self._compression, link_rate) for name, tensor in outputs.items()}
-            result = Parcel(header=parcel.header, tensors=encoded)
+            result = Parcel(header=step.SerializeToString(), tensors=encoded)
             self.traffic.raw_bytes += sum(tensor.nbytes for tensor in outputs.values())
             self.traffic.wire_bytes += sum(len(tensor.data) for tensor in encoded.values())
         self.busy_seconds += time.perf_counter() - started
@@ -133,7 +137,11 @@ class Compute:
         for segment, row in zip(sampling, logits.float().cpu().numpy(), strict=True):
             if segment.HasField("setup"):
                 self._samplers[segment.slot] = Sampler(segment.setup)
-            token, logprob = self._samplers[segment.slot].sample(row, segment.start + segment.count)
+            if segment.passage.HasField("error"):
+                result.errors.append(segment.passage.error)
+                token, logprob = FAILED, 0.0
+            else:
+                token, logprob = self._samplers[segment.slot].sample(row, segment.start + segment.count)
             result.sampled.append(token)
             result.logprobs.append(logprob)
         return result

@@ -1,6 +1,7 @@
 """The first stage's own work: taking requests, starting steps round the ring, and writing the answers."""
 
 import asyncio
+import math
 import secrets
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -8,16 +9,24 @@ from dataclasses import dataclass, field
 
 from tensorherd.errors import Overloaded, TensorherdError
 from tensorherd.specs import DeploymentSpec
-from tensorherd.v1.inference_pb2 import GenerateRequest, Resume
+from tensorherd.v1.inference_pb2 import GenerateRequest, Piece, Resume
+from tensorherd.v1.link_pb2 import Parcel, Tensor
 from tensorherd.v1.node_pb2 import ShardAssignment
-from tensorherd.v1.shard_pb2 import Answer, Answers, Order, Step
+from tensorherd.v1.shard_pb2 import Answer, Answers, Job, Order, Step
 from tensorherd.weights.names import version_name
+from tensorherd.wire.compression import Compression
 from tensorherd.wire.status import to_message
-from tensorherd.worker.engine.prompts import Generation, Prompts
-from tensorherd.worker.engine.sampler import NOT_FINITE
+from tensorherd.wire.tensors import decode, encode
+from tensorherd.worker.engine.jobs import Jobs, Task
+from tensorherd.worker.engine.prompts import Generation
+from tensorherd.worker.engine.relay import Tensors
+from tensorherd.worker.engine.sampler import FAILED
 from tensorherd.worker.engine.scheduler import Scheduler, Sequence
+from tensorherd.worker.engine.stage import JOB_INPUTS, inputs_prefix, prefixed
+from tensorherd.worker.shard.reader import Reader
 
 RESUMED_ROOM = 4
+_PLAIN = Compression("none")
 _NOT_FINITE = TensorherdError("the model's logits are not finite; check its weights, or deploy with --dtype float32")
 
 
@@ -34,48 +43,75 @@ class _Caller:
 class _Request:
     caller: _Caller
     id: int
-    reading: asyncio.Future[Generation] | None = None
-    generation: Generation | None = None
+    reading: asyncio.Future[Generation | Task] | None = None
+    work: Generation | Task | None = None
 
 
 class Front:
     def __init__(
-        self, spec: DeploymentSpec, assignment: ShardAssignment, scheduler: Scheduler, start: Callable[[Step], None]
+        self, spec: DeploymentSpec, assignment: ShardAssignment, scheduler: Scheduler, start: Callable[[Parcel], None]
     ) -> None:
         self._version, self._weights = version_name(assignment.model), assignment.resume_key
-        self._spec, self.scheduler, self._start = spec, scheduler, start
-        self.prompts: asyncio.Future[Prompts] = asyncio.Future()
+        self._spec, self.scheduler, self._start, self.stages = spec, scheduler, start, assignment.stages
+        self.reader: asyncio.Future[Reader] = asyncio.Future()
         self._tokenising = ThreadPoolExecutor(1, "tokenise")
         self._requests: set[_Request] = set()
-        self._owners: dict[Sequence, _Request] = {}
+        self._owners: dict[Sequence | Task, _Request] = {}
         self._incarnation = self._number = 0
         self.whole = False
         """The empty first step of this incarnation has been round the ring."""
 
     def reset(self) -> None:
         self.scheduler.reset()
+        self._jobs.reset()
         self._incarnation, self._number, self.whole = secrets.randbits(64), 0, False
-        self._start(Step(incarnation=self._incarnation, pages=self.scheduler.usage.kv_pages))
+        self._start(
+            Parcel(header=Step(incarnation=self._incarnation, pages=self.scheduler.usage.kv_pages).SerializeToString())
+        )
 
-    def on_return(self, result: Step) -> None:
+    def on_return(self, parcel: Parcel) -> None:
         """Take what the last stage sent."""
-        if result.broken:
+        result = Step.FromString(parcel.header)
+        if result.broken and self.reader.done():
             self.reset()
-        elif result.incarnation == self._incarnation:
-            grown = self.scheduler.complete(result) if self.whole else []
+        elif result.incarnation == self._incarnation and not result.broken:
+            if result.HasField("job"):
+                self._take_outputs(result.job, {name: decode(tensor) for name, tensor in parcel.tensors.items()})
+            elif self.whole:
+                self._take_tokens(result)
             self.whole = True
-            for sequence, token, logprob in grown:
-                request = self._owners[sequence]
-                assert request.generation
-                if token == NOT_FINITE:
-                    self._answer(request, Answer(error=to_message(_NOT_FINITE)))
-                else:
-                    answer = Answer(piece=request.generation.piece(token, logprob))
-                    answer.piece.version = self._version
-                    if len(sequence.tokens) == sequence.prompt_length + 1:
-                        answer.piece.resume.CopyFrom(Resume(weights=self._weights, seed=sequence.sampling.seed))
-                    self._answer(request, answer)
             self._advance()
+
+    @property
+    def _jobs(self) -> Jobs:
+        return self.reader.result().jobs
+
+    def _take_tokens(self, result: Step) -> None:
+        errors = iter(result.errors)
+        failures = [
+            next(errors) if token == FAILED else to_message(_NOT_FINITE) if token < 0 else None
+            for token in result.sampled
+        ]
+        for sequence, at in self.scheduler.complete(result):
+            request = self._owners[sequence]
+            assert isinstance(request.work, Generation)
+            answer = Answer(error=failures[at])
+            if not answer.HasField("error"):
+                answer.piece.CopyFrom(request.work.piece(result.sampled[at], result.logprobs[at]))
+                answer.piece.version = self._version
+                if len(sequence.tokens) == sequence.prompt_length + 1:
+                    answer.piece.resume.CopyFrom(Resume(weights=self._weights, seed=sequence.sampling.seed))
+            self._answer(request, answer)
+
+    def _take_outputs(self, job: Job, outputs: Tensors) -> None:
+        for task, rows, made in self._jobs.complete(job, outputs):
+            if isinstance(made, TensorherdError):
+                self._answer(self._owners[task], Answer(error=to_message(made)))
+                continue
+            piece = Piece(
+                outputs=_encoded(made), rows=rows, version=self._version, finish_reason="stop" * (not task.rows_left)
+            )
+            self._answer(self._owners[task], Answer(piece=piece))
 
     async def serve(self, orders: AsyncIterator[Order]) -> AsyncIterator[Answers]:
         """The body of `Replica.Serve`."""
@@ -99,21 +135,23 @@ class Front:
                 self._drop(caller.requests[order.id])
                 self._advance()
             if order.HasField("request"):
-                self._accept(_Request(caller, order.id), order.request, await asyncio.shield(self.prompts))
+                self._accept(_Request(caller, order.id), order.request, await asyncio.shield(self.reader))
 
-    def _accept(self, request: _Request, asked: GenerateRequest, prompts: Prompts) -> None:
-        def admit(reading: asyncio.Future[Generation]) -> None:
+    def _accept(self, request: _Request, asked: GenerateRequest, reader: Reader) -> None:
+        def admit(reading: asyncio.Future[Generation | Task]) -> None:
             if request not in self._requests:
                 return
             if error := reading.exception():
                 known = (
-                    error if isinstance(error, TensorherdError) else TensorherdError(f"the tokenizer failed: {error!r}")
+                    error
+                    if isinstance(error, TensorherdError)
+                    else TensorherdError(f"the tokenizer or processor failed: {error!r}")
                 )
                 self._answer(request, Answer(error=to_message(known)))
                 return
-            request.generation = reading.result()
-            self._owners[request.generation] = request
-            self.scheduler.add(request.generation)
+            request.work = work = reading.result()
+            self._owners[work] = request
+            self._jobs.add(work) if isinstance(work, Task) else self.scheduler.add(work)
             self._advance()
 
         request.caller.requests[request.id] = request
@@ -124,7 +162,7 @@ class Front:
             full = Overloaded(f"the queue of {self._spec.name} is full, at {most} requests; try again shortly")
             self._answer(request, Answer(error=to_message(full)))
         else:
-            request.reading = asyncio.wrap_future(self._tokenising.submit(prompts.begin, asked))
+            request.reading = asyncio.wrap_future(self._tokenising.submit(reader.begin, asked))
             request.reading.add_done_callback(admit)
 
     def _answer(self, request: _Request, answer: Answer) -> None:
@@ -137,14 +175,24 @@ class Front:
     def _drop(self, request: _Request) -> None:
         self._requests.remove(request)
         del request.caller.requests[request.id]
-        if request.generation:
-            del self._owners[request.generation]
-            self.scheduler.remove(request.generation)
+        if work := request.work:
+            del self._owners[work]
+            self._jobs.remove(work) if isinstance(work, Task) else self.scheduler.remove(work)
         elif request.reading:
             request.reading.cancel()
 
     def _advance(self) -> None:
         while self.whole and (step := self.scheduler.next_step()):
-            self._number += 1
-            step.incarnation, step.number = self._incarnation, self._number
-            self._start(step)
+            starting = self.scheduler.starting(step)
+            self._send(step, {k: v for slot, own in starting for k, v in prefixed(inputs_prefix(slot), own).items()})
+        while self.whole and (due := self._jobs.next_job(self.stages)):
+            self._send(Step(job=due[0]), prefixed(JOB_INPUTS, due[1]))
+
+    def _send(self, step: Step, tensors: Tensors) -> None:
+        self._number += 1
+        step.incarnation, step.number = self._incarnation, self._number
+        self._start(Parcel(header=step.SerializeToString(), tensors=_encoded(tensors)))
+
+
+def _encoded(tensors: Tensors) -> dict[str, Tensor]:
+    return {name: encode(tensor, _PLAIN, math.inf) for name, tensor in tensors.items()}

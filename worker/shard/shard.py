@@ -9,13 +9,13 @@ from collections.abc import AsyncIterator, Callable
 from tensorherd.collectives.mesh import Mesh
 from tensorherd.errors import PermissionDenied
 from tensorherd.settings import WorkerSettings
-from tensorherd.specs import DeploymentSpec
+from tensorherd.specs import MAX_INPUT_BYTES, DeploymentSpec
 from tensorherd.states import ShardState
 from tensorherd.tasks import run_together, wait_for_event
 from tensorherd.v1.link_pb2 import Frame, Parcel, Receipt
 from tensorherd.v1.link_pb2_grpc import add_LinkServicer_to_server
 from tensorherd.v1.node_pb2 import Peer, ShardAssignment, ShardReport
-from tensorherd.v1.shard_pb2 import Answers, Order, Step
+from tensorherd.v1.shard_pb2 import Answers, Order
 from tensorherd.v1.shard_pb2_grpc import add_ReplicaServicer_to_server
 from tensorherd.wire.certificates import COORDINATOR, holder_name
 from tensorherd.wire.dialer import Dialer
@@ -54,16 +54,14 @@ class Shard:
 
         self._outlet: Outlet = new_outlet(lambda: self._outlet.send(BROKEN))
         self._inlet = Inlet(self._process, self._outlet.send, self._compute.limits.pages)
-        self._server = Server(settings, self._guard, identity.credentials, mutual=True)
+        self._server = Server(settings, self._guard, identity.credentials, mutual=True, most_bytes=2 * MAX_INPUT_BYTES)
         self._mesh: Mesh | None = None
         if (share := assignment.share).ranks:
             self._mesh = Mesh(share.rank, share.ranks, new_outlet, self._met, self._process)
         self._front: Front | None = None
         if assignment.first_layer == share.rank == 0:
             scheduler = Scheduler(self._compute.limits, assignment.stages)
-            self._front = Front(
-                spec, assignment, scheduler, lambda step: self._process(Parcel(header=step.SerializeToString()))
-            )
+            self._front = Front(spec, assignment, scheduler, self._process)
         self.update(assignment)
 
     def update(self, assignment: ShardAssignment) -> None:
@@ -74,10 +72,15 @@ class Shard:
             if assignment.ranks and assignment.ranks[assignment.share.rank].address:
                 self._compute.assignment = assignment
         if self._front and (old.stages, old.kv_tokens) != (assignment.stages, assignment.kv_tokens):
-            limits = dataclasses.replace(self._compute.limits, kv_tokens=assignment.kv_tokens)
-            self._front.scheduler.rearrange(limits, assignment.stages)
-            if self._loaded:
-                self._front.reset()
+            self._rearrange(self._front)
+
+    def _rearrange(self, front: Front) -> None:
+        front.stages = self._assignment.stages
+        front.scheduler.rearrange(
+            dataclasses.replace(self._compute.limits, kv_tokens=self._assignment.kv_tokens), front.stages
+        )
+        if front.reader.done():
+            front.reset()
 
     async def run(self, report: Callable[[ShardReport], None]) -> None:
         """Runs until something fails. Links open while the weights load, so a closed port shows at once."""
@@ -89,10 +92,10 @@ class Shard:
         await self._server.start(LINK, *[REPLICA] * bool(self._front))
 
         async def work() -> None:
-            prompts = await loading
-            if self._front and prompts:
-                self._front.prompts.set_result(prompts)
-                self._front.reset()
+            reader = await loading
+            if self._front and reader:
+                self._front.reader.set_result(reader)
+                self._rearrange(self._front)
             self._loaded = True
             self._changed.set()
             while self._compute.cold_sizes:  # One at a time, so that steps get their turn in between.
@@ -163,7 +166,7 @@ class Shard:
     def _returned(self, parcel: Parcel) -> None:
         assert self._front
         was_whole = self._front.whole
-        self._front.on_return(Step.FromString(parcel.header))
+        self._front.on_return(parcel)
         if self._front.whole != was_whole:
             self._changed.set()
 

@@ -38,6 +38,10 @@ def open_origin(model: PinnedModel, settings: WorkerSettings) -> Origin:
 
 def describe(model: PinnedModel, layout: Layout, pickled: Callable[[Origin, str], Header] | None = None) -> Manifest:
     """It depends on the origin alone, so any worker makes the same one."""
+    if layout.lacks_base:
+        raise NeedsUpload(
+            f"{model.origin} is an adapter without its base; deploy it by its path, or put both in one folder"
+        )
     checkpoint, manifest = Checkpoint(layout, pickled), Manifest(origin=version_name(model))
     for name, info in checkpoint.tensors.items():
         entry = entry_of(name, info)

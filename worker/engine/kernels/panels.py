@@ -13,9 +13,9 @@ from tensorherd.worker.engine.kernels.vectors import F32, I8, I16, I32, I64
 
 LANES = 16 if v.WIDE else 8
 COLUMNS = 2 * LANES
-FORMATS = ("bfloat16", "float16", "float32", "int8", "int4")
+FORMATS = ("bfloat16", "float16", "float32", "int8", "int4", "float8")
 FLOAT32, QUANTISED = FORMATS.index("float32"), FORMATS.index("int8")
-LINE_BYTES = tuple(COLUMNS * bits // 8 for bits in (16, 16, 32, 8, 4))
+LINE_BYTES = tuple(COLUMNS * bits // 8 for bits in (16, 16, 32, 8, 4, 8))
 FLOATS, _WORDS = ir.VectorType(F32, LANES), ir.VectorType(I32, LANES)
 
 
@@ -54,6 +54,8 @@ def emit_scales(builder: Any, form: str, scales: Any, group: Any) -> list[tuple[
     pairs = []
     for half, words in enumerate(_load(builder, I32, scales, builder.mul(group, I64(4 * COLUMNS)), 2)):
         scale = builder.bitcast(_masked(builder, words, -256), FLOATS)
+        if form == "float8":
+            scale = builder.fmul(scale, FLOATS([256] * LANES))
         sixteenth = builder.fmul(scale, FLOATS([1 / 16] * LANES))
         zero = builder.sitofp(builder.neg(_masked(builder, words, 255)), FLOATS)
         addend = builder.fmul(zero, sixteenth if form == "int4" else scale)
@@ -73,6 +75,17 @@ def emit_line(builder: Any, form: str, panel: Any, index: Any, scales: list[tupl
         [words] = _load(builder, I32, panel, offset, 1)
         widened = (builder.shl(words, _WORDS([16] * LANES)), _masked(builder, words, -65536))
         return [builder.bitcast(each, FLOATS) for each in widened]
+    if form == "float8":  # With its sign moved up by one, it is the half of a 256th of its value.
+        shorts, halves = ir.VectorType(I16, LANES), ir.VectorType(ir.HalfType(), LANES)
+        moved = [
+            builder.shl(builder.sext(each, shorts), shorts([7] * LANES))
+            for each in _load(builder, I8, panel, offset, 2)
+        ]
+        small = [
+            builder.fpext(builder.bitcast(builder.and_(each, shorts([~0x4000] * LANES)), halves), FLOATS)
+            for each in moved
+        ]
+        return [builder.fmul(each, scale) for each, (scale, _) in zip(small, scales, strict=True)]
     levels = [builder.zext(each, _WORDS) for each in _load(builder, I8, panel, offset, 1 if form == "int4" else 2)]
     if form == "int4":
         levels = [_masked(builder, levels[0], mask) for mask in (15, 240)]
