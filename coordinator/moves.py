@@ -37,8 +37,9 @@ DOWNLOAD_RATE = 50e6
 """Bytes a second that a download is taken to run at, unless its host's links are slower."""
 EVICTING_SECONDS = 0.2
 SHORT_SECONDS = 10
-CLEAR_GAIN = 0.75
-"""A replica moves by choice only if a token would take at most this share of the time."""
+CLEAR_GAIN, JITTER_SECONDS = 0.75, 0.002
+"""A replica moves by choice only if a token would take at most this share of the time, and save more than a busy
+host adds to a ping."""
 
 
 @dataclass(frozen=True)
@@ -244,7 +245,7 @@ class Move:
                 return self._moved(
                     layout, "there are hosts for the layout that was asked for", gradually=free is self._free
                 )
-            if seconds(layout) <= CLEAR_GAIN * seconds(old):
+            if seconds(layout) <= min(CLEAR_GAIN * seconds(old), seconds(old) - JITTER_SECONDS):
                 return self._moved(
                     layout, f"a token will take {seconds(layout) / seconds(old):.0%} of the time", gradually=True
                 )

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.support.command import TENSORHERD, fails, run, succeeds
 from tests.support.models import SMOL
@@ -82,6 +83,7 @@ def test_the_reference_is_up_to_date():
     assert runpy.run_path(docs / "write_reference.py")["page"]() == (docs / "reference.md").read_text()
 
 
+@pytest.mark.long
 def test_a_described_cluster_is_planned_for_with_no_coordinator(tmp_path):
     home, described = {"XDG_CONFIG_HOME": str(tmp_path)}, Path(__file__).parent.parent / "examples/cluster.yaml"
     shown = succeeds("plan", SMOL, "--cluster", described, "--goal", "throughput", env=home)

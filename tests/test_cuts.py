@@ -58,7 +58,7 @@ def layout(model):
 
 @pytest.mark.parametrize(
     ("name", "split"),
-    mostly_long(itertools.product([EXPERTS, SMOL, SMOL_360], SPLITS), (EXPERTS, "3"), (EXPERTS, "2x2"), (SMOL, "2")),
+    mostly_long(itertools.product([EXPERTS, SMOL, SMOL_360], SPLITS), (EXPERTS, "3"), (EXPERTS, "2x2")),
 )
 def test_tensor_ranks_say_what_transformers_says_and_each_keeps_its_slice(client, share, name, split):
     model, options = client.deploy(name, max_context=256, **SPLITS[split]), SPLITS[split]

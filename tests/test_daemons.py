@@ -95,6 +95,7 @@ def test_http_answers_probes(own):
     assert [opener.open(f"{url}/{path}").status for path in ("healthz", "readyz")] == [200, 200]
 
 
+@pytest.mark.long
 def test_a_daemon_that_cannot_start_says_why_and_leaves_the_cluster_as_it_was(own, admin, tmp_path):
     before, joining = node_states(admin), ["worker", "--join", own.token, "--listen", "127.0.0.1:0"]
     quiet = ["--no-login", "--http", "off"]
@@ -129,7 +130,7 @@ def test_a_removed_worker_stops_and_its_name_is_free(own, admin):
     wait_for(lambda: "worker-2" in node_states(admin))
 
 
-@pytest.mark.parametrize("kind", ["coordinator", "worker"])
+@pytest.mark.parametrize("kind", ["coordinator", pytest.param("worker", marks=pytest.mark.long)])
 def test_a_daemon_tells_systemd_that_it_is_ready_alive_and_stopping(own, admin, tmp_path, kind):
     extra = ["--no-login", "--http", "off"] if kind == "coordinator" else ["--join", own.token, "--name", "unit"]
     with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as systemd:

@@ -105,6 +105,7 @@ def test_a_model_runs_across_namespaces_and_a_closed_pair_is_named(share, monkey
 
 
 @pytest.mark.namespaces
+@pytest.mark.long
 def test_a_pair_uses_its_fastest_addresses_and_the_others_when_those_fail(share):
     with Network(2) as slow, Network(0, block=19) as fast:
         for host in (1, 2):

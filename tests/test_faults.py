@@ -24,7 +24,8 @@ def hosts(share, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("fault", "stage"), mostly_long(itertools.product(FAULTS, range(3)), *zip(FAULTS, itertools.cycle(range(3))))
+    ("fault", "stage"),
+    mostly_long(itertools.product(FAULTS, range(3)), *list(zip(FAULTS, itertools.cycle(range(3))))[::2]),
 )
 def test_every_answer_is_that_of_an_undisturbed_run(hosts, share, fault, stage):
     hosts.wait_until_whole()

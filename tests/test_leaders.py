@@ -75,6 +75,7 @@ def test_a_leader_whose_lease_has_ended_can_write_nothing(etcd):
     assert asyncio.run(scenario()) == {"a": b"acknowledged"}
 
 
+@pytest.mark.long
 def test_a_backup_moves_a_cluster_to_etcd_and_no_chunk_goes_until_an_admin_agrees(etcd, tmp_path):
     quick = {"role": "store", "collect_delay": 0.2, "resume_window": 0.2, "audit_interval": 0.2}
     with LocalCluster(1, **quick) as cluster, Client(cluster.token, disk=0) as client:

@@ -39,6 +39,7 @@ def test_a_model_too_large_for_either_worker_runs_on_both_and_each_takes_only_it
         assert shard.memory_bytes < 0.9 * BUDGET and shard_peak(small.workers[shard.node]) < BUDGET
 
 
+@pytest.mark.long
 def test_a_model_larger_than_all_its_memory_streams_from_disk(small, client):
     options = {"max_context": 512, "nodes": ["worker-1"], "loading": "streaming"}
     [planned] = client.plan(SMOL_360, **options).replicas[0].shards

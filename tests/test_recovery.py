@@ -68,6 +68,7 @@ def loaded(model):
     return Load(model, ASKED, answers_to(model, ASKED))
 
 
+@pytest.mark.long
 def test_text_and_stop_strings_go_on_unchanged_on_another_replica(own, admin, tmp_path):
     """Bytes are its tokens, so most characters span several, and some are held back when the replica dies."""
     tokenizer = AutoTokenizer.from_pretrained(hub_folder(SMOL))
@@ -255,7 +256,7 @@ def versions(own, tmp_path_factory):
     return asked, expected
 
 
-@pytest.mark.parametrize("spare", [True, False])
+@pytest.mark.parametrize("spare", [pytest.param(True, marks=pytest.mark.long), False])
 def test_an_update_fails_no_request_mixes_no_versions_and_rolls_back(own, admin, versions, spare):
     device = admin.status().nodes[0].devices[0]
     # The cache takes 1,536 bytes a token, and is not resident until it is used.
@@ -311,7 +312,7 @@ def test_both_clients_resume_their_streams_over_a_coordinators_restart_and_event
         assert not any(out.done() for out in outs)
         own.coordinator.start()
         assert [out.result() for out in outs] == [expected] * 2
-    assert [shard_processes(each) for each in own.workers.values()] == processes
     told = [json.loads(line)["message"] for line in succeeds("events", "--json", token=own.token).splitlines()]
+    assert [shard_processes(each) for each in own.workers.values()] == processes, told[-6:]
     assert [message[-6:] for message in told if "leads" in message] == ["term 1", "term 2"]
     assert "llama: is ready, with share:llama@" in succeeds("events", token=own.token)

@@ -39,7 +39,7 @@ def once(action):
     return lambda *_: pending and pending.pop()()
 
 
-@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.parametrize("fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.long)])
 def test_a_holder_is_lost_in_mid_transfer_and_its_copies_are_rebuilt(fault):
     with storing(3) as (cluster, client):
         client.weights.publish("w", weights := random_weights(96))
@@ -79,6 +79,7 @@ def test_a_killed_publisher_shows_nothing_and_its_next_try_resumes(tmp_path):
         assert bits(client.weights.load("herd:w")) == bits(weights)
 
 
+@pytest.mark.long
 def test_an_interrupted_prefetch_resumes():
     with storing(1) as (cluster, client):
         client.weights.publish("w", weights := random_weights(256))
@@ -177,6 +178,7 @@ def test_a_version_outlives_a_restart_of_everything_and_a_newcomer_takes_its_sha
         wait_for(lambda: sum(len(chunk_files(each, "copies")) for each in cluster.workers.values()) == 2 * 15 + 3)
 
 
+@pytest.mark.long
 def test_the_cache_keeps_to_its_budget_and_ages(tmp_path):
     for seed, name in enumerate("ab"):
         (tmp_path / name).mkdir()
@@ -223,6 +225,7 @@ def test_a_cached_model_deploys_offline_and_the_caller_supplies_one_that_is_not(
         assert client.status().deployment("new").model == "herd:deploy-new@1"
 
 
+@pytest.mark.long
 def test_workers_that_fetch_together_spare_the_holder():
     with storing(1, audit_interval="1h") as (cluster, client):
         client.weights.publish("w", weights := random_weights(48))

@@ -50,7 +50,7 @@ class Collector:
         self._dropped: deque[Listing] = deque()
         self._leaving = False
         self._swept: Directory | None = None
-        self._disk.on_full = lambda: None if self._swept is self._host.directory else self._sweep()
+        self._disk.on_full = self._catch_up
 
     def stage(self, lease: str, key: bytes) -> None:
         staged = self._staged.setdefault(lease, _Staged(0))
@@ -66,7 +66,8 @@ class Collector:
         self._dropped += [each for each in old.listings if each.version.id not in listed]
         committed = {each.version.id for each in new.listings if not each.pending}
         for lease, staged in list(self._staged.items()):
-            ended = lease in old.leases or time.monotonic() - staged.seen_at > self._settings.connect_timeout
+            silent = time.monotonic() - staged.seen_at > self._settings.connect_timeout
+            ended = lease in old.leases or lease in committed or silent
             if staged.pin and lease not in new.leases and ended:
                 staged.pin.close()
                 staged.pin, staged.seen_at = None, time.monotonic()
@@ -90,6 +91,12 @@ class Collector:
                 log.warning("cannot sweep the disk: %s", error)
             shortest = min(self._settings.collect_delay / 4, self._settings.audit_interval)
             await asyncio.sleep(max(shortest, min(REST * (time.monotonic() - start), 100 * shortest)))
+
+    def _catch_up(self) -> None:
+        """A sweep frees nothing if the directory changes under it."""
+        for _ in range(3):
+            if self._swept is not self._host.directory:
+                self._sweep()
 
     def _sweep(self) -> None:
         with self._sweeping:
