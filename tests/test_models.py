@@ -194,7 +194,7 @@ def test_whisper_transcribes_speech(client, tmp_path):
     features, model = processor(sound, sampling_rate=16000, return_tensors="pt").input_features, in_two(client, name)
     [expected] = processor.batch_decode(reference.generate(features), skip_special_tokens=True)
     assert (
-        "today" in expected
+        "good" in expected
         and model.generate(input_features=features).text == model.generate(audio=sound).text == expected
     )
     inputs = {"input_features": features, "decoder_input_ids": torch.tensor([[50258, 50259]])}

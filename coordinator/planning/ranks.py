@@ -19,6 +19,8 @@ Span = tuple[int, int]
 Counts = tuple[int, ...]
 TYPICAL_BATCH = 8
 """Tokens in the step of `PlacedShard.seconds`."""
+STREAMING_SLACK = 2**26
+"""Bytes that a shard leaves free once it pages anyway, so that its process does not push it over a small budget."""
 STEP_SECONDS, SAMPLE_SECONDS, ANSWER_SECONDS = 6e-4, 1.5e-4, 2e-4
 """What Python takes: on every stage for a step, on the last for a token, and on the first for a token."""
 EXCHANGE_SECONDS = 4e-4
@@ -57,7 +59,8 @@ class Ranks:
         costs, offer = self.costs[rank], self.offers[rank]
         over = self.memory(rank, kv_tokens) - offer.free_bytes
         most = np.minimum(costs.pageable.share(*self.fractions[rank]), offer.disk_bytes)
-        return np.where((over > 0) & (most > costs.window), np.minimum(np.ceil(over + costs.window), most), 0)
+        wanted = np.ceil(over + costs.window + STREAMING_SLACK)
+        return np.where((over > 0) & (most > costs.window), np.minimum(wanted, most), 0)
 
     def resident(self, rank: int, kv_tokens: int) -> Table:
         if self._spec.loading != "streaming":
