@@ -8,7 +8,7 @@ import time
 import pytest
 import torch
 
-from tensorherd import Client, DoesNotFit, InvalidRequest, LocalCluster, NotFound
+from tensorherd import DoesNotFit, InvalidRequest, LocalCluster, NotFound
 from tensorherd.worker.engine.quantising import quantise
 from tests.support.cases import mostly_long
 from tests.support.command import fails, succeeds
@@ -35,21 +35,13 @@ EXPERTS, PROMPTS = "share:experts", random_prompts([1, 5, 17, 40, 130])
 
 
 @pytest.fixture(scope="module")
-def four(share, tmp_path_factory):
+def cluster(share, tmp_path_factory):
     tiny_model("qwen3_moe", num_key_value_heads=3).save_pretrained(share / "experts")
     path = ["env", f"PYTHONPATH={install_plugins(tmp_path_factory.mktemp('plugins'))}"]
     timing = {"heartbeat_interval": 0.25, "offline_timeout": 0.3, "settle_time": "1h", "launcher": path}
     workers = [{"zone": "attic", "label": {"disk": "ssd"}}, {"zone": "attic"}, {"memory": "3GiB"}, {}]
-    with LocalCluster(workers, coordinator=timing, share=share) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def client(four):
-    with Client(four.token) as connected:
-        yield connected
-        for deployment in connected.status().deployments:
-            connected.undeploy(deployment.name)
+    with LocalCluster(workers, coordinator=timing, share=share) as local:
+        yield local
 
 
 def layout(model):
@@ -103,9 +95,9 @@ def test_quantised_weights_give_what_transformers_gives_with_them_also_from_the_
     assert greedy(tmp_path, PROMPTS[-1], 5) != greedy(share / "llama", PROMPTS[-1], 5)
 
 
-def test_a_lazy_deployment_loads_for_a_request_and_unloads_when_idle(four, client, share):
+def test_a_lazy_deployment_loads_for_a_request_and_unloads_when_idle(cluster, client, share):
     def processes():
-        return sum(len(shard_processes(each)) for each in four.workers.values())
+        return sum(len(shard_processes(each)) for each in cluster.workers.values())
 
     model = client.deploy("share:llama", loading="lazy", idle_timeout=1, stages=2)
     for _ in range(2):
@@ -117,13 +109,13 @@ def test_a_lazy_deployment_loads_for_a_request_and_unloads_when_idle(four, clien
     assert [shard.state for shard in shards(model)] == ["ready"] * 2
 
 
-def test_a_plan_gives_the_layout_and_each_reason_and_changes_nothing(four, client, share):
-    shown = succeeds("plan", "share:llama", "--zone", "attic", "--label", "disk=ssd", token=four.token)
+def test_a_plan_gives_the_layout_and_each_reason_and_changes_nothing(cluster, client, share):
+    shown = succeeds("plan", "share:llama", "--zone", "attic", "--label", "disk=ssd", token=cluster.token)
     assert all(
         each in shown for each in ("tokens/s for one stream", "not in the zone attic", "without the label disk=ssd")
     )
     plan = json.loads(
-        succeeds("plan", share / "qwen2", "--stages", 2, "--min-memory", "4GiB", "--json", token=four.token)
+        succeeds("plan", share / "qwen2", "--stages", 2, "--min-memory", "4GiB", "--json", token=cluster.token)
     )
     assert [shard["layers"][0] > 0 for shard in plan["replicas"][0]["shards"]] == [False, True]
     assert "less than --min-memory" in next(each["reason"] for each in plan["left_out"] if each["node"] == "worker-3")
@@ -152,21 +144,21 @@ def test_a_plan_says_what_another_host_would_bring(client):
     assert all("40.0 ms and 20 Mbit/s" in each.reason for each in left_out) and len(left_out) == 4
 
 
-def test_applying_a_file_twice_changes_nothing_and_applying_a_change_updates(four, client, tmp_path):
+def test_applying_a_file_twice_changes_nothing_and_applying_a_change_updates(cluster, client, tmp_path):
     tiny_model("llama").save_pretrained(tmp_path / "tuned")
     file = tmp_path / "herd.yaml"
     text = (
         "deployments:\n- {name: no, model: tuned, colocate: [007]}\n- name: 007\n  model: share:qwen2\n  Max-Batch: 4\n"
     )
     file.write_text(text + "  labels: {disk: ssd}\n", encoding="utf-8-sig", newline="\r\n")
-    assert succeeds("apply", "-f", file, token=four.token) == "007 is created.\nno is created.\n"
+    assert succeeds("apply", "-f", file, token=cluster.token) == "007 is created.\nno is created.\n"
     assert layout(client.model("no")) == layout(client.model("007")) == [("1", 0, 4)]
-    processes, start = shard_processes(four.workers["worker-1"]), time.time()
+    processes, start = shard_processes(cluster.workers["worker-1"]), time.time()
     assert client.apply(file) == {"no": "unchanged", "007": "unchanged"}
-    assert (shard_processes(four.workers["worker-1"]), says(client, "", start)) == (processes, [])
+    assert (shard_processes(cluster.workers["worker-1"]), says(client, "", start)) == (processes, [])
     file.write_text(text + "  stagse: 2\n")
     assert "herd.yaml, line 6: unknown key 'stagse'; did you mean 'stages'" in fails(
-        "apply", "-f", file, token=four.token
+        "apply", "-f", file, token=cluster.token
     )
     file.write_text(text.replace("no,", "new,") + "- {model: share:gemma2, placement: memroy}\n")
     with pytest.raises(InvalidRequest, match="gemma2: no placement is named"):
@@ -182,20 +174,20 @@ def test_applying_a_file_twice_changes_nothing_and_applying_a_change_updates(fou
 @pytest.mark.parametrize(
     ("split", "transport"), mostly_long([("2", "gloo"), *itertools.product(SPLITS, ["link"])], ("2x2", "link"))
 )
-def test_answers_go_on_when_each_rank_crashes_and_when_a_ranks_host_dies(four, client, share, split, transport):
-    for daemon in (each for each in four.workers.values() if each.process.poll() is not None):
+def test_answers_go_on_when_each_rank_crashes_and_when_a_ranks_host_dies(cluster, client, share, split, transport):
+    for daemon in (each for each in cluster.workers.values() if each.process.poll() is not None):
         daemon.stop()
         daemon.start()
     wait_for(lambda: set(node_states(client).values()) == {"available"})
-    four.wait_for_workers()
+    cluster.wait_for_workers()
     model, asked = client.deploy(EXPERTS, transport=transport, **SPLITS[split]), requests(40)[::2]
     answers = [(greedy(share / "experts", prompt, 40)[0], "") for prompt, _ in asked]
     with Load(model, asked, {model.generate([5], max_tokens=1).version: answers}) as load:
         for shard in shards(model)[-2:]:
-            [process] = shard_processes(four.workers[shard.node])
+            [process] = shard_processes(cluster.workers[shard.node])
             process.kill()
             wait_for(functools.partial(says, client, f"on {shard.node} stopped", time.time() - 1))
             load.wait_for_tokens(100)
-        four.workers[lost := shards(model)[1].node].process.kill()
+        cluster.workers[lost := shards(model)[1].node].process.kill()
         wait_for(lambda: lost not in {shard.node for shard in shards(model)})
         load.wait_for_tokens(100)
