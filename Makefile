@@ -1,14 +1,14 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-long lint protos reference bench bench-serving bench-placement bench-store bench-faults architectures simulate soak
+.PHONY: install demo test test-long test-triton lint protos reference bench bench-serving bench-wide bench-cuda bench-placement bench-store bench-faults architectures simulate soak
 .NOTPARALLEL:
 
 install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,lint,bench]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
 	touch $@
 
 .venv-protos/installed: protos/requirements.txt
@@ -25,6 +25,11 @@ test: install
 test-long: install
 	$(BIN)/pytest -m long
 
+# Without a GPU: runs the Triton kernels in Triton's interpreter, and compiles them for three generations of GPU.
+test-triton: install
+	$(BIN)/pip install --quiet --no-deps --target .venv/triton triton
+	PYTHONPATH=.venv/triton TRITON_INTERPRET=1 $(BIN)/pytest tests/test_kernels.py -k triton
+
 lint: install
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -39,10 +44,17 @@ reference: install
 	$(BIN)/python docs/write_reference.py
 
 # LLAMA_CPP is a llama.cpp source tree, built as docs/performance.md describes.
-bench: bench-serving bench-placement bench-store bench-faults
+bench: bench-serving bench-wide bench-placement bench-store bench-faults
 
 bench-serving: install
-	$(BIN)/python -m benchmarks.serving $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)")
+	$(BIN)/pip install --quiet --editable '.[bench]'
+	$(BIN)/python -m benchmarks.serving $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)" --plot docs/speed.png)
+
+bench-wide: install
+	$(BIN)/python -m benchmarks.wide
+
+bench-cuda: install
+	$(BIN)/python -m benchmarks.cuda
 
 bench-placement: install
 	$(BIN)/python -m benchmarks.planning

@@ -1,4 +1,4 @@
-"""The peers of the serving benchmark, each at the best of its settings."""
+"""The peers of the serving benchmarks, each at the best of its settings."""
 
 import contextlib
 import functools
@@ -6,78 +6,89 @@ import json
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.workload import NEW_TOKENS, PROMPT_TOKENS, Speed, prompts
+from benchmarks.workload import CORES, NEW_TOKENS, PROMPT_TOKENS, prompts
+
+TRIAL_TOKENS = 6
 
 
-def transformers_speeds(folder: str, streams: list[int], threads: int) -> dict[int, Speed]:
-    """One process on all the cores, in float32 and in bfloat16."""
+def transformers_decode(folder: Path, streams: list[int], device: str = "cpu", new: int = NEW_TOKENS) -> list[float]:
+    """Tokens a second in one process on all the cores, in the dtype that a short trial finds faster for each."""
     import torch
     from transformers import AutoModelForCausalLM
 
-    torch.set_num_threads(threads)
-    speeds, trials = dict.fromkeys(streams, Speed(0, 0)), []
-    for dtype in (torch.float32, torch.bfloat16):
-        model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+    def speed(model: object, count: int, new: int, length: int = PROMPT_TOKENS) -> float:
+        ids, times = torch.tensor(prompts(count, length), device=device), []
 
-        def seconds(count: int, new: int, model=model) -> float:
-            ids, start = torch.tensor(prompts(count)), time.perf_counter()
-            model.generate(
-                ids, attention_mask=torch.ones_like(ids), min_new_tokens=new, max_new_tokens=new, do_sample=False
-            )
-            return time.perf_counter() - start
+        def note(_: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+            float(scores[0, 0])  # It waits for a GPU.
+            times.append(time.perf_counter())
+            return scores
 
-        seconds(1, 2)
-        trials.append((seconds(1, 1), seconds(1, 9) - seconds(1, 1), seconds(4, 3)))
-        if sum(now > 1.5 * before for now, before in zip(trials[-1], trials[0], strict=True)) > 1:
-            streams = streams[:1]  # Without bfloat16 instructions, its batches would take many minutes to lose.
-        for count in streams:
-            first = seconds(count, 1)
-            speed = Speed(
-                count * PROMPT_TOKENS / first, count * (NEW_TOKENS - 1) / (seconds(count, NEW_TOKENS) - first)
-            )
-            speeds[count] = speeds[count].best(speed)
-    return speeds
+        options = {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False, "logits_processor": [note]}
+        model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        return count * (new - 1) / (times[-1] - times[0])
+
+    torch.set_num_threads(len(CORES))
+    dtypes = (torch.float32, torch.bfloat16) if device == "cpu" else (torch.bfloat16, torch.float16)
+    models = [AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device) for dtype in dtypes]
+    return [speed(max(models, key=lambda each: speed(each, count, 3, 1)), count, new) for count in streams]
 
 
-def llama_cpp_speeds(tree: Path, folder: str, streams: list[int], cores: list[int]) -> dict[int, Speed]:
-    """f16, over one RPC server on each core, with and without flash attention."""
-    programs = tree / "build" / "bin"
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        gguf = Path(scratch) / "model.gguf"
-        convert = [sys.executable, tree / "convert_hf_to_gguf.py", folder, "--outtype", "f16", "--outfile", gguf]
-        subprocess.run(convert, check=True, capture_output=True)
-        servers = ",".join(stack.enter_context(_rpc_server(programs, core)) for core in cores)
-        rows = []
-        for flash in ("on", "off"):
-            command = [programs / "llama-batched-bench", "-m", gguf, "--rpc", servers, "-ngl", "999", "-t", "1"]
-            command += ["-c", str(max(streams) * 256), "-npp", str(PROMPT_TOKENS), "-ntg", str(NEW_TOKENS)]
-            command += ["-npl", ",".join(map(str, streams)), "-fa", flash, "--output-format", "jsonl"]
-            printed = subprocess.run(command, check=True, capture_output=True, text=True)
-            rows += [
-                json.loads(line) for line in (printed.stdout + printed.stderr).splitlines() if line.startswith("{")
+class LlamaCpp:
+    """`llama-batched-bench`, over an RPC server on each core or as one process on them all."""
+
+    def __init__(self, tree: Path, scratch: Path) -> None:
+        self._tree, self._programs, self._scratch = tree, tree / "build" / "bin", scratch
+
+    def decode(self, folder: Path, streams: int, form: str = "f16", *, rpc: bool = True) -> float:
+        """Tokens a second, with flash attention on or off, as a short trial finds faster."""
+        run = functools.partial(self._run, self._gguf(folder, form), rpc, streams, PROMPT_TOKENS)
+        return run(NEW_TOKENS, max(("on", "off"), key=lambda flash: run(TRIAL_TOKENS, flash)["speed_tg"]))["speed_tg"]
+
+    def prompt_seconds(self, folder: Path, tokens: int) -> float:
+        return min(self._run(self._gguf(folder, "f16"), True, 1, tokens, 1, flash)["t_pp"] for flash in ("on", "off"))
+
+    def _gguf(self, folder: Path, form: str) -> Path:
+        if not (file := self._scratch / f"{folder.name}-{form}.gguf").exists():
+            command = [
+                sys.executable,
+                self._tree / "convert_hf_to_gguf.py",
+                folder,
+                "--outtype",
+                form,
+                "--outfile",
+                file,
             ]
-    return {
-        count: functools.reduce(Speed.best, (Speed(r["speed_pp"], r["speed_tg"]) for r in rows if r["pl"] == count))
-        for count in streams
-    }
+            if form != "f16":
+                command = [self._programs / "llama-quantize", self._gguf(folder, "f16"), file, form]
+            subprocess.run(command, check=True, capture_output=True)
+        return file
 
+    def _run(self, gguf: Path, rpc: bool, streams: int, prompt: int, new: int, flash: str) -> dict[str, float]:
+        """The prompt runs once, and is copied into each stream's own cache. That is no part of decoding's time."""
+        command = [self._programs / "llama-batched-bench", "-m", gguf, "-fa", flash, "--output-format", "jsonl", "-pps"]
+        command += ["-c", streams * max(prompt + 2 * NEW_TOKENS, 256), "-npp", prompt, "-ntg", new, "-npl", streams]
+        with contextlib.ExitStack() as stack:
+            servers = ",".join(stack.enter_context(self._server(core)) for core in CORES if rpc)
+            command += ["--rpc", servers, "-ngl", 999, "-t", 1] if rpc else ["-t", len(CORES)]
+            printed = subprocess.run(list(map(str, command)), check=True, capture_output=True, text=True)
+        return next(json.loads(line) for line in (printed.stdout + printed.stderr).splitlines() if line.startswith("{"))
 
-@contextlib.contextmanager
-def _rpc_server(programs: Path, core: int) -> Iterator[str]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    command = ["taskset", "-c", str(core), next(programs.glob("*rpc-server")), "-t", "1", "-p", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
-        try:
-            for _ in range(100):
-                with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-                    break
-                time.sleep(0.1)
-            yield f"127.0.0.1:{port}"
-        finally:
-            server.kill()
+    @contextlib.contextmanager
+    def _server(self, core: int) -> Iterator[str]:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        command = ["taskset", "-c", str(core), next(self._programs.glob("*rpc-server")), "-t", "1", "-p", str(port)]
+        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
+            try:
+                for _ in range(100):
+                    with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+                        break
+                    time.sleep(0.1)
+                yield f"127.0.0.1:{port}"
+            finally:
+                server.kill()

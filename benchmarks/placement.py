@@ -1,17 +1,15 @@
 """Predicted against measured speed, and the throughput plan against an even cut with one worker held to a third."""
 
-import asyncio
 import contextlib
-import os
 import secrets
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.serving import measure_all
-from tensorherd import Client, LocalCluster
+from benchmarks.ours import PINNED, bench
+from benchmarks.workload import MODEL
 
-MODEL, STREAMS = "HuggingFaceTB/SmolLM2-360M-Instruct", 32
+STREAMS = 32
 EQUAL = [{"stages": 1}, {"stages": 2}, {"tensor_parallel": 2}, {"stages": 2, "quantize": "int8"}]
 UNEQUAL = [
     {"shards": "0-15@worker-1,16-31@worker-2"},
@@ -45,22 +43,17 @@ def a_third_of_a_core() -> Iterator[list[str]]:
 
 def rows(hosts: str, launcher: list[str], layouts: list[dict[str, object]]) -> list[float]:
     """Print a row for each, and return their speeds with all the streams."""
-    first, second = (["taskset", "-c", str(core)] for core in sorted(os.sched_getaffinity(0))[:2])
-    workers, speeds = [{"launcher": first}, {"launcher": launcher + second}], []
-    with LocalCluster(workers, threads=1) as cluster, Client(cluster.token) as client:
+    speeds = []
+    with bench([PINNED[0], PINNED[1] | {"launcher": launcher + PINNED[1]["launcher"]}]) as ours:
         for options in layouts:
-            [plan] = client.plan(MODEL, name="bench", max_batch=STREAMS, **options).replicas
-            model = client.deploy(MODEL, name="bench", max_batch=STREAMS, **options)
-            measured = asyncio.run(measure_all(cluster.token, [STREAMS, 1], runs=1))
-            pairs = (
-                (plan.tokens_per_second, measured[1].decode),
-                (plan.batch_tokens_per_second, measured[STREAMS].decode),
-            )
+            [plan] = ours.client.plan(MODEL, name="bench", max_batch=STREAMS, **options).replicas
+            ours.deploy(MODEL, max_batch=STREAMS, **options)
+            speeds.append(ours.decode(STREAMS))
+            pairs = ((plan.tokens_per_second, ours.decode(1)), (plan.batch_tokens_per_second, speeds[-1]))
             cut = ", ".join(f"{each.layers[1] - each.layers[0]} on {each.node[-1]}" for each in plan.shards)
             cells = (f"{predicted:.1f} | {real:.1f} | {predicted / real - 1:+.0%}" for predicted, real in pairs)
             print(f"| {hosts} | {options} | {cut} | {' | '.join(cells)} |", flush=True)
-            speeds.append(measured[STREAMS].decode)
-            model.undeploy()
+            ours.model.undeploy()
     return speeds
 
 

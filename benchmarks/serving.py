@@ -1,82 +1,171 @@
-"""Decode and prompt speed through the client with TLS on, beside transformers and llama.cpp RPC on the same cores."""
+"""The table of docs/performance.md: tensorherd beside llama.cpp and transformers, on the same two cores in one run."""
 
 import argparse
-import asyncio
+import contextlib
+import functools
+import math
 import os
+import tempfile
 import time
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-from huggingface_hub import snapshot_download
+from safetensors import safe_open
 
-from benchmarks.peers import llama_cpp_speeds, transformers_speeds
-from benchmarks.workload import NEW_TOKENS, PROMPT_TOKENS, Speed, prompts
-from tensorherd import AsyncClient, Client, LocalCluster
-from tensorherd.client.asynchronous import AsyncModel
+from benchmarks import workload
+from benchmarks.ours import Bench, bench
+from benchmarks.peers import LlamaCpp, transformers_decode
+from benchmarks.workload import CORES, LONG_TOKENS, prompts
 
-RUNS = 2
-"""The best counts, as each peer's does of its two settings."""
-
-
-async def measure(model: AsyncModel, streams: int) -> Speed:
-    """Decoding is timed from when the last stream has its first token until the first stream ends."""
-
-    async def arrivals(prompt: list[int], new: int) -> list[float]:
-        pieces = model.stream(prompt, max_tokens=new, temperature=0, ignore_eos=True)
-        return [time.perf_counter() async for piece in pieces for _ in piece.token_ids]
-
-    start = time.perf_counter()
-    await asyncio.gather(*(arrivals(prompt, 1) for prompt in prompts(streams)))
-    prompt_seconds = time.perf_counter() - start
-    times = await asyncio.gather(*(arrivals(prompt, NEW_TOKENS) for prompt in prompts(streams)))
-    first, last = max(each[0] for each in times), min(each[-1] for each in times)
-    decoded = sum(first < moment <= last for each in times for moment in each)
-    return Speed(streams * PROMPT_TOKENS / prompt_seconds, decoded / (last - first))
+RPC = "llama.cpp RPC"
+QUANTISED = {"int8": ("Q8_0", 9), "int4": ("Q4_0", 5)}
+"""The peer's name for each, and our bits a weight."""
 
 
-async def measure_all(token: str, streams: list[int], runs: int = RUNS) -> dict[int, Speed]:
-    async with AsyncClient(token) as client:
-        speeds = dict.fromkeys(streams, Speed(0, 0))
-        for count in streams * runs:
-            speeds[count] = speeds[count].best(await measure(client.model("bench"), count))
-        return speeds
+@dataclass(frozen=True)
+class Row:
+    work: str
+    ours: float
+    peer: str
+    theirs: float | None
+    target: float
+    limit: str = ""
+    unit: str = "tokens/s"
+
+    @property
+    def ratio(self) -> float:
+        return (self.theirs / self.ours if self.unit == "s" else self.ours / self.theirs) if self.theirs else 0
+
+    def __str__(self) -> str:
+        beside = f"{self.theirs:.3g} | {self.ratio:.2f}x" if self.theirs else " | "
+        return f"| {self.work} | {self.ours:.3g} {self.unit} | {self.peer} | {beside} | {self.target}x | {self.limit} |"
 
 
-def our_speeds(model: str, streams: list[int], cores: list[int]) -> dict[int, Speed]:
-    """One worker on each core. The coordinator and the client share those cores with them."""
-    workers = [{"launcher": ["taskset", "-c", str(core)]} for core in cores]
-    with LocalCluster(workers, threads=1) as cluster, Client(cluster.token) as client:
-        client.deploy(model, name="bench", stages=len(cores))
-        print(f"CPU: {client.status().nodes[0].devices[0].description} for each of {len(cores)} workers", flush=True)
-        return asyncio.run(measure_all(cluster.token, streams))
+@functools.cache
+def parameters(folder: Path) -> int:
+    files = (safe_open(each, "np") for each in folder.glob("*.safetensors"))
+    return sum(math.prod(file.get_slice(name).get_shape()) for file in files for name in file.offset_keys())
+
+
+def of_bandwidth(ours: Bench, folder: Path, speed: float, devices: int = 1, bits: int = 16) -> str:
+    """Beside what a worker measures for itself: the best sweep of our kernels over weights that no cache holds."""
+    best = max(device.bandwidth for node in ours.client.status().nodes for device in node.devices)
+    return f"{speed * parameters(folder) * bits / 8 / (best * devices):.0%} of {best * devices / 1e9:.0f} GB/s"
+
+
+def of_arithmetic(ours: Bench, folder: Path, speed: float) -> str:
+    nodes = ours.client.status().nodes
+    best = len(nodes) * max(device.flops for node in nodes for device in node.devices)
+    return f"{speed * 2 * parameters(folder) / best:.0%} of {best / 1e9:.0f} GFLOP/s"
+
+
+class Table:
+    """Each method is one part of it."""
+
+    def __init__(self, ours: Bench, llama: LlamaCpp | None, scratch: Path) -> None:
+        self._ours, self._llama, self._scratch, self._smol = ours, llama, scratch, workload.hub_folder()
+
+    def decode(self) -> Iterator[Row]:
+        self._ours.deploy(workload.MODEL, stages=2)
+        speed = self._ours.decode(1)
+        limit = of_bandwidth(self._ours, self._smol, speed)
+        yield Row("1 stream, two stages", speed, RPC, self._theirs(1), 1.4, limit)
+        for streams in (16, 32):
+            speed = self._ours.decode(streams)
+            limit = of_arithmetic(self._ours, self._smol, speed)
+            yield Row(f"{streams} streams", speed, RPC, self._theirs(streams), 2.5, limit)
+            yield Row(f"{streams} streams", speed, "llama.cpp, one process", self._theirs(streams, rpc=False), 1.5)
+
+    def prompt(self) -> Iterator[Row]:
+        self._ours.deploy(workload.MODEL, stages=2)
+        [history], [turn] = prompts(1, LONG_TOKENS), prompts(1, 24)
+        [[cold]], [[warm]] = self._ours.arrivals([history], 1), self._ours.arrivals([history + turn], 1)
+        theirs = self._llama and self._llama.prompt_seconds(self._smol, LONG_TOKENS)
+        limit = of_arithmetic(self._ours, self._smol, LONG_TOKENS / cold)
+        yield Row("First token after 2,048", cold, RPC, theirs, 1.3, limit, "s")
+        yield Row("First token of a second turn", warm, "our own, cold", cold, 10, unit="s")
+
+    def billion(self) -> Iterator[Row]:
+        folder = workload.random_model(self._scratch / "billion", "llama", tokenizer=True, **workload.BILLION)
+        self._ours.deploy("share:billion", cache=False)
+        speed, shards = self._ours.decode(1), self._ours.status.replicas[0].shards
+        print(f"The planner chose {', '.join(f'{each.node}: {each.layers}' for each in shards)}", flush=True)
+        limit = of_bandwidth(self._ours, folder, speed, sum(each.layers == shards[0].layers for each in shards))
+        yield Row("1B Llama, 1 stream", speed, RPC, self._llama and self._llama.decode(folder, 1), 2.0, limit)
+
+    def quantised(self) -> Iterator[Row]:
+        for name, (form, bits) in QUANTISED.items():
+            self._ours.deploy(workload.MODEL, stages=2, quantize=name)
+            one, many = self._ours.decode(1), self._ours.decode(32)
+            limits = of_bandwidth(self._ours, self._smol, one, bits=bits), of_arithmetic(self._ours, self._smol, many)
+            yield Row(f"{name}, 1 stream", one, f"{RPC}, {form}", self._theirs(1, form), 1.2, limits[0])
+            yield Row(f"{name}, 32 streams", many, f"{RPC}, {form}", self._theirs(32, form), 2.0, limits[1])
+
+    def editing(self) -> Iterator[Row]:
+        tasks, runs = workload.EDITS | {"story": workload.STORY}, []
+        for speculation in (False, True):
+            self._ours.deploy(workload.MODEL, stages=2, speculation=speculation)
+            runs.append({name: self._chat(text) for name, text in tasks.items()})
+        for name in tasks:
+            (plain, before), (guessed, after) = (each[name] for each in runs)
+            assert plain == guessed
+            work, target = (f"Editing {name}", 2) if name in workload.EDITS else ("A story, with nothing to repeat", 1)
+            yield Row(work, after, "our own, no speculation", before, target)
+
+    def alone(self) -> Iterator[Row]:
+        with bench([{"threads": len(CORES)}]) as ours:
+            ours.deploy(workload.MODEL)
+            one, many = ours.decode(1), ours.decode(32)
+            limits = of_bandwidth(ours, self._smol, one), of_arithmetic(ours, self._smol, many)
+        theirs = transformers_decode(self._smol, [1, 32]) if self._llama else [None, None]
+        yield Row("One worker, 1 stream", one, "transformers", theirs[0], 2, limits[0])
+        yield Row("One worker, 32 streams", many, "transformers", theirs[1], 2, limits[1])
+
+    def _theirs(self, streams: int, form: str = "f16", *, rpc: bool = True) -> float | None:
+        return self._llama and self._llama.decode(self._smol, streams, form, rpc=rpc)
+
+    def _chat(self, text: str) -> tuple[str, float]:
+        stream = self._ours.model.stream([{"role": "user", "content": text}], temperature=0, max_tokens=160)
+        pieces = [(time.perf_counter(), piece.text) for piece in stream]
+        return "".join(text for _, text in pieces), (len(pieces) - 1) / (pieces[-1][0] - pieces[0][0])
+
+
+def plot(rows: list[Row], file: Path) -> None:
+    from matplotlib import pyplot
+
+    shown = [row for row in reversed(rows) if row.theirs and not row.peer.startswith("our own")]
+    figure, axes = pyplot.subplots(figsize=(8, 0.32 * len(shown) + 1), layout="constrained")
+    names = [f"{row.work} / {row.peer}" for row in shown]
+    axes.bar_label(axes.barh(names, [row.ratio for row in shown], color="#4878a8"), fmt="%.1fx", padding=3)
+    axes.scatter([row.target for row in shown], names, marker="|", s=220, color="#e08020", label="target", zorder=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_xlabel("times the peer's speed")
+    axes.margins(x=0.1)
+    axes.legend(frameon=False)
+    figure.savefig(file, dpi=100)
 
 
 def main() -> None:
+    parts = [name for name in vars(Table) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--streams", type=int, nargs="+", default=[1, 8, 32])
-    parser.add_argument("--llama-cpp", type=Path, help="a llama.cpp tree, built with -DGGML_RPC=ON into build/")
-    parser.add_argument("--no-transformers", action="store_true")
-    given = parser.parse_args()
-    cores = sorted(os.sched_getaffinity(0))[:2]
-    psutil.Process().cpu_affinity(cores)
-    folder = snapshot_download(given.model, allow_patterns=["*.json", "*.txt", "model*.safetensors"])
-
-    ours, peers = our_speeds(given.model, given.streams, cores), {}
-    if given.llama_cpp:
-        peers["llama.cpp RPC"] = llama_cpp_speeds(given.llama_cpp, folder, given.streams, cores)
-    if not given.no_transformers:
-        peers["transformers"] = transformers_speeds(folder, given.streams, len(cores))
-
-    print(f"\n{given.model}, {PROMPT_TOKENS} prompt and {NEW_TOKENS} new tokens, in tokens/s\n")
-    print("| Work | Streams | tensorherd |" + "".join(f" {name} | Ratio |" for name in peers))
-    print("|---|---|---|" + "---|---|" * len(peers))
-    for work in ("decode", "prompt"):
-        for count in given.streams:
-            own, others = getattr(ours[count], work), [getattr(each[count], work) for each in peers.values()]
-            print(
-                f"| {work} | {count} | {own:.0f} |" + "".join(f" {each:.0f} | {own / each:.2f}x |" for each in others)
-            )
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--llama-cpp", type=Path, help="a tree built with -DGGML_RPC=ON; without it, no peer runs")
+    parser.add_argument("--scratch", type=Path, help="keeps the random and converted models for another run")
+    parser.add_argument("--plot", type=Path)
+    given, rows = parser.parse_args(), []
+    os.sched_setaffinity(0, CORES)
+    with contextlib.ExitStack() as stack:
+        scratch = given.scratch or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        ours = stack.enter_context(bench(share=scratch))
+        table = Table(ours, given.llama_cpp and LlamaCpp(given.llama_cpp, scratch), scratch)
+        print(f"{ours.client.status().nodes[0].devices[0].description} for each of two workers\n")
+        print(f"| Work | tensorherd | Peer | Its figure | Ratio | Target | Of the limit |\n{'|---' * 7}|")
+        for row in (row for part in given.only for row in getattr(table, part)()):
+            rows.append(row)
+            print(row, flush=True)
+    if given.plot:
+        plot(rows, given.plot)
 
 
 if __name__ == "__main__":

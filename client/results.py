@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from google.protobuf import json_format
@@ -32,6 +32,8 @@ class Output:
     prompt_tokens: int | None
     version: str
     """The weights that answered, as `NAME@VERSION`."""
+    cached_tokens: int = field(default=0, compare=False)
+    """Of the prompt, that were found in the cache."""
 
     @classmethod
     def of(cls, pieces: Iterable[Piece]) -> "Output":
@@ -39,7 +41,7 @@ class Output:
         for piece in pieces:
             whole.MergeFrom(piece)
             texts.append(piece.text)
-        ending = (whole.finish_reason or None, whole.prompt_tokens or None, whole.version)
+        ending = (whole.finish_reason or None, whole.prompt_tokens or None, whole.version, whole.cached_tokens)
         return cls("".join(texts), list(whole.token_ids), list(whole.logprobs) or None, *ending)
 
 
@@ -147,13 +149,13 @@ def _with_rates(counts: Counts) -> Counts:
 def plain(message: Message) -> dict[str, Any]:
     """Every field as JSON would hold it. protobuf's own conversion turns 64-bit numbers into strings."""
 
-    def value(field: Any) -> Any:
-        if isinstance(field, Struct):  # It keeps every number as a float.
-            return json.loads(json_format.MessageToJson(field))
-        if isinstance(field, Message):
-            return plain(field)
-        if isinstance(field, str | int | float):
-            return field
-        return {key: value(field[key]) for key in sorted(field)} if hasattr(field, "keys") else list(map(value, field))
+    def value(given: Any) -> Any:
+        if isinstance(given, Struct):  # It keeps every number as a float.
+            return json.loads(json_format.MessageToJson(given))
+        if isinstance(given, Message):
+            return plain(given)
+        if isinstance(given, str | int | float):
+            return given
+        return {key: value(given[key]) for key in sorted(given)} if hasattr(given, "keys") else list(map(value, given))
 
-    return {field.name: value(getattr(message, field.name)) for field in message.DESCRIPTOR.fields}
+    return {each.name: value(getattr(message, each.name)) for each in message.DESCRIPTOR.fields}

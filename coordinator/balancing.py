@@ -7,6 +7,9 @@ from dataclasses import dataclass
 
 from tensorherd.plugins import find_named
 
+REQUEST_TOKENS, MOST_DETOUR = 256, 8
+"""So many cached tokens make up for one more request under way, up to so many requests."""
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -23,11 +26,13 @@ class Candidate:
     """Of its KV pages that are in use."""
     host_load: float
     """Of its busiest host's CPU."""
+    cached_tokens: int = 0
+    """About how much of this request's prompt it has in its cache."""
 
 
 Policy = Callable[[Candidate], float]
 _BUILT_IN: dict[str, Policy] = {
-    "least-loaded": lambda replica: replica.requests,
+    "least-loaded": lambda replica: replica.requests - min(replica.cached_tokens / REQUEST_TOKENS, MOST_DETOUR),
     "round-robin": lambda _: 0,
     "weighted": lambda replica: replica.due,
     "response-time": lambda replica: replica.response_seconds * (replica.requests + 1),

@@ -89,7 +89,7 @@ async def _lead(
     router, deployments = Router(ledger, events, workers.credentials), Deployments(ledger, events, models)
     server = Server(settings, access.guard, workers.credentials, mutual=False)
     add_ClusterServicer_to_server(ClusterService(ledger, access, events, deployments), server.grpc)  # type: ignore[arg-type]
-    add_InferenceServicer_to_server(InferenceService(router), server.grpc)  # type: ignore[arg-type]
+    add_InferenceServicer_to_server(InferenceService(router, access), server.grpc)  # type: ignore[arg-type]
     add_CatalogServicer_to_server(CatalogService(ledger, access, models, settings), server.grpc)  # type: ignore[arg-type]
     add_MembershipServicer_to_server(membership, server.grpc)  # type: ignore[arg-type]
 

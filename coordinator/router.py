@@ -15,6 +15,7 @@ from tensorherd.coordinator.balancing import Candidate, choose
 from tensorherd.coordinator.batches import spread
 from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.ledger import Ledger
+from tensorherd.coordinator.prefixes import marks
 from tensorherd.coordinator.reconciler import Goal
 from tensorherd.coordinator.session import Interrupted, Session
 from tensorherd.coordinator.state import Deployment
@@ -240,8 +241,10 @@ class Router:
         ):
             ready = list(filter(prefers, ready)) or ready
         sessions = {each.placement.id: each for each in sorted(ready, key=lambda each: each.chosen_at)}
-        picked = choose(list(map(self._candidate, sessions.values())), spec.balancing, call.key)
+        prompt = marks(call.request) if spec.prefix_cache and spec.replicas > 1 else []
+        picked = choose([self._candidate(each, prompt) for each in sessions.values()], spec.balancing, call.key)
         session = sessions[picked.id]
+        session.prefixes.note(prompt, session.placement.kv_tokens)
         speed = 1 / max(max(shard.seconds for shard in session.placement.shards), 1e-9)
         weight = min(spec.node_weights.get(node, 1) for node in picked.nodes) if spec.node_weights else speed
         # A replica that was away has no claim to all that it missed.
@@ -250,7 +253,7 @@ class Router:
         session.chosen_at, session.route.requests = now, session.route.requests + 1
         return session
 
-    def _candidate(self, session: Session) -> Candidate:
+    def _candidate(self, session: Session, prompt: list[int]) -> Candidate:
         shards, idle = session.placement.shards, time.monotonic() - session.chosen_at
         usage, nodes = self._state.report(shards[0]).usage, [self._state.nodes[shard.node] for shard in shards]
         return Candidate(
@@ -261,4 +264,5 @@ class Router:
             response_seconds=session.response_seconds / 2 ** min(idle / FORGET_SECONDS, 30),
             kv_share=usage.kv_pages_used / max(usage.kv_pages, 1),
             host_load=max(node.heartbeat.load for node in nodes),
+            cached_tokens=session.prefixes.tokens(prompt),
         )

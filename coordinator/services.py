@@ -42,10 +42,11 @@ from tensorherd.wire.server import Call, Context
 
 
 class InferenceService:
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, router: Router, access: Access) -> None:
+        self._router, self._access = router, access
 
     def Generate(self, request: GenerateRequest, context: Context) -> AsyncGenerator[Piece, None]:
+        request.caller = self._access.operator_id(Call.of(context))
         return self._router.generate(request, context.peer().rpartition(":")[0])
 
     async def GenerateLarge(self, slices: AsyncIterator[Slice], context: Context) -> AsyncIterator[Piece]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import grpc
 
 from tensorherd.coordinator.ledger import Ledger
+from tensorherd.coordinator.prefixes import Prefixes
 from tensorherd.coordinator.state import Deployment, Route
 from tensorherd.errors import Overloaded, TensorherdError
 from tensorherd.tasks import run_together, wait_for_event
@@ -49,6 +50,7 @@ class Session:
         self._probe: int | None = None
         self.answered_at = self.chosen_at = time.monotonic()
         self.response_seconds = self.due = self.stride = 0.0
+        self.prefixes = Prefixes()
         self.crashes: dict[str, int] = {}
         self._task = asyncio.create_task(run_together(self.dialer.run(self._open), self._keep_checking()))
 

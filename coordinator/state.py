@@ -108,7 +108,8 @@ class Deployment:
         """Equal for revisions that can go on with each other's answers."""
         spec = self.spec if revision.generation == self.record.wanted.generation else self.previous_spec or self.spec
         described = (list(revision.profile.model.manifest), spec.dtype, context_for(spec, revision.profile))
-        return hashlib.sha256(f"{described}{spec.quantize or ''}".encode()).digest()
+        rounding = (spec.quantize or "") + f" {spec.activations}" * (spec.activations != "exact")
+        return hashlib.sha256(f"{described}{rounding}".encode()).digest()
 
     def is_current(self, placement: Placement) -> bool:
         return placement.generation == self.record.wanted.generation

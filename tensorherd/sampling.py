@@ -1,10 +1,11 @@
 """The ranges of sampling values."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from tensorherd.errors import InvalidRequest
 from tensorherd.v1.inference_pb2 import Sampling
+from tensorherd.v1.shard_pb2 import Rule
 
 MAX_STOPS, MAX_STOP_LENGTH = 16, 256
 
@@ -33,3 +34,8 @@ def check_sampling(sampling: Sampling) -> None:
 def has_penalty(sampling: Sampling) -> bool:
     repeats = sampling.HasField("repetition_penalty") and sampling.repetition_penalty != 1
     return repeats or bool(sampling.presence_penalty or sampling.frequency_penalty)
+
+
+def reads_history(sampling: Sampling, rules: Iterable[Rule]) -> bool:
+    """Whether a sampler needs the tokens so far."""
+    return has_penalty(sampling) or any(rule.after or rule.repeating for rule in rules)

@@ -24,12 +24,24 @@ WIDENED_VALUES = 2**21
 """The most quantised weights that a product through torch widens at once."""
 QUANTISED_GROUP = 32
 """Neighbouring weights that share a scale."""
+DIRECT_BYTES = 2**15
+"""Up to this size, a sum is quickest if everyone sends everything to everyone."""
 
 _LOADING_KEYS = (
     *("stages", "dtype", "nodes", "max_context", "kv_tokens", "max_batch", "max_queue", "step_tokens"),
     *("compression", "compression_level", "compression_min_size", "quantize", "transport", "goal", "placement"),
     *("tensor_parallel", "layers_per_shard", "shards", "cutter", "require_device", "prefer_device", "labels", "zones"),
-    *("min_memory", "max_devices", "max_hosts", "colocate", "apart", "towers"),
+    *(
+        "min_memory",
+        "max_devices",
+        "max_hosts",
+        "colocate",
+        "apart",
+        "towers",
+        "prefix_cache",
+        "speculation",
+        "activations",
+    ),
 )
 CUT_KEYS = ("stages", "layers_per_shard", "shards", "cutter")
 IDLE_SECONDS = 300
@@ -55,6 +67,11 @@ def window_pages(window: int, kv_tokens: int, max_context: int, max_batch: int, 
     ring = -(-(window + step_tokens) // PAGE_TOKENS) + 1
     wanted = max(-(-kv_tokens // max_context) * (ring + 1), WINDOW_POOL // PAGE_TOKENS)
     return ring, min(-(-kv_tokens // PAGE_TOKENS), max_batch * (ring + 1), wanted)
+
+
+def sampled_rows(max_batch: int, step_tokens: int) -> int:
+    """The most tokens of a step that get logits. Even a batch of one has room for guesses."""
+    return min(max(max_batch, 16), step_tokens)
 
 
 class Spec(Declared):
@@ -175,6 +192,13 @@ class DeploymentSpec(Spec):
     max_batch: int = Field(64, ge=1, le=4096, description="Requests that a replica runs at once.")
     max_queue: int = Field(256, ge=0, le=65536, description="Requests that may wait beyond those; more are refused.")
     step_tokens: int = Field(256, ge=1, le=16384, description="The most tokens in a step. Longer prompts are chunked.")
+    prefix_cache: bool = Field(True, description="Reuse the KV cache of a caller's earlier prompts and answers.")
+    speculation: bool = Field(
+        True, description="Guess that an answer repeats its own text, while that pays. It is exact."
+    )
+    activations: Annotated[Literal["exact", "bf16", "int8"], Lowercase] = Field(
+        "exact", description="Between stages: exact, or rounded to bf16 or int8 for a slow link."
+    )
     compression: Annotated[str, Lowercase] = Field(
         "auto", description="The codec between stages: auto, none, lz4, zstd, gzip, planes, or a plug-in's name."
     )

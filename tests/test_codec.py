@@ -56,6 +56,7 @@ def test_auto_compresses_only_when_that_is_faster():
     def chosen(tensor, rate):
         return encode(tensor, Compression("auto", clock=itertools.count(step=1e-4).__next__), rate).codec
 
+    torch.manual_seed(0)
     assert [chosen(torch.randn(2**15), rate) for rate in (SLOW, FAST)] == ["planes", "none"]
     assert chosen(torch.randn(1021).repeat(32), SLOW) == "lz4"
     assert chosen(torch.randint(256, (2**17,), dtype=torch.uint8), SLOW) == "none"
@@ -110,3 +111,21 @@ def test_any_frame_decodes_to_what_it_declares_or_is_refused(dtype, shape, codec
     except BadData:
         return
     assert list(tensor.shape) == shape
+
+
+@given(
+    st.lists(st.integers(0, 40), max_size=3), st.floats(-30, 30), st.sampled_from([("bf16", 2**-8), ("int8", 1 / 250)])
+)
+def test_rounding_is_within_half_a_step_and_spares_what_is_no_float(shape, power, rounding):
+    tensor = torch.randn(shape) * 2**power
+    found = decode(message := encode(tensor, Compression("zstd"), 1, rounding[0]))
+    assert (found.shape, found.dtype) == (tensor.shape, tensor.dtype)
+    assert all(
+        (a - b).abs().max() <= rounding[1] * b.abs().max()
+        for a, b in zip(*(t.flatten().split(32) for t in (found, tensor)), strict=True)
+        if len(b)
+    )
+    assert torch.equal(decode(encode(tensor.long(), Compression("none"), 1, rounding[0])), tensor.long())
+    message.scales += b"12"
+    with pytest.raises(BadData, match="scales"):
+        decode(message)

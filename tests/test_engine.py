@@ -1,5 +1,6 @@
 import json
 import shutil
+from collections import Counter
 
 import pytest
 import torch
@@ -10,7 +11,7 @@ from tensorherd.v1.model_pb2 import Method
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.weights.checkpoint import Checkpoint, Layout
 from tensorherd.weights.folder import Folder
-from tensorherd.worker.engine import backend_cpu
+from tensorherd.worker.engine import backend_cpu, delta_rule
 from tensorherd.worker.engine.batch import Limits
 from tensorherd.worker.engine.examples import Case, Examples
 from tensorherd.worker.engine.loading import Keeping
@@ -86,6 +87,18 @@ def test_the_profile_counts_experts_and_recurrent_state(share):
     assert (recurrent.kv_values, attending.kv_values, attending.state_bytes) == (0, 2 * (24 + 32), 0)
     assert recurrent.state_bytes >= 4 * 4 * 8 * 12
     assert attending.parameters - attending.active_parameters == 4 * 3 * 40 * 72
+
+
+def test_recurrent_layers_run_our_kernels_and_multiply_once_for_all_sequences(share, monkeypatch):
+    stages, calls = stages_of(share / "qwen3_next", profiled(share / "qwen3_next"), (0, 4)), Counter()
+    for owner, name in ((delta_rule, "_scan"), (delta_rule, "_slide"), (backend_cpu.PackedMatrix, "multiply")):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *args, real=real, name=name: calls.update([name]) or real(*args))
+    for start in range(2):
+        calls.clear()
+        segments = [Segment(slot=at, start=start, count=1, pages=[at]) for at in range(3)]
+        stages[0].run(Step(token_ids=[5, 6, 7], segments=segments), {})
+    assert calls == {"_scan": 2 * 3, "_slide": 2 * 3, "multiply": 2 * 3}
 
 
 def test_the_proof_catches_an_engine_that_ignores_the_window(share, monkeypatch):

@@ -1,3 +1,4 @@
+import importlib.util
 import os
 import subprocess
 import sys
@@ -11,12 +12,17 @@ from tensorherd.specs import PAGE_TOKENS
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.worker.engine.backend import AttentionShape
 from tensorherd.worker.engine.backend_cpu import CpuBackend
+from tensorherd.worker.engine.backend_cuda import CudaBackend, TritonPages
 from tensorherd.worker.engine.backend_torch import TorchBackend
 from tensorherd.worker.engine.batch import Batch, Limits
 from tensorherd.worker.engine.kernels.vectors import WIDE
-from tensorherd.worker.engine.quantising import Form, Quantised, quantise
+from tensorherd.worker.engine.quantising import Form, Quantised, quantise, scale_words
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+needs_triton = pytest.mark.skipif(
+    not (importlib.util.find_spec("triton") and (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET"))),
+    reason="needs a GPU, or `make test-triton`",
+)
 threads = st.integers(1, 5)
 
 
@@ -50,12 +56,45 @@ def test_products_match_float64_and_do_not_depend_on_the_batch_or_threads(form, 
     torch.set_num_threads(count)
     out = matrix.multiply(x, bias)
     expected = x.double() @ weight.double().T + (bias if biased else 0)
-    torch.testing.assert_close(out.double(), expected, rtol=0, atol=2e-6 * inputs + 1e-5)
+    # Beside integer weights, an input is rounded to half a step of 16 bits.
+    rounding = float(x.abs().max() / 65534 * weight.abs().sum(1).max()) * form.startswith("int")
+    torch.testing.assert_close(out.double(), expected, rtol=0, atol=2e-6 * inputs + 1e-5 + rounding)
     assert torch.equal(matrix.rows(torch.arange(outputs)), weight)
     torch.set_num_threads(1)
     assert torch.equal(matrix.multiply(x[-1:], bias), out[-1:])
     padded = matrix.multiply(x, bias, torch.tensor([rows // 2]))
     assert torch.equal(padded, torch.cat([out[: rows // 2], torch.zeros_like(out[rows // 2 :])]))
+
+
+@settings(max_examples=30)
+@given(st.sampled_from(["bfloat16", "int4"]), st.sampled_from([1, 4, 90]), st.integers(1, 70), st.booleans(), threads)
+def test_each_row_is_multiplied_by_its_own_experts(form, tokens, outputs, shared, count):
+    torch.manual_seed(outputs)
+    torch.set_num_threads(count)
+    backend, chosen, biases = CpuBackend(), torch.randint(3, (tokens + 1, 2)), torch.randn(3, outputs)
+    matrices = [filled(backend, torch.randn(outputs, 37), form)[0] for _ in biases]
+    x = torch.randn(tokens + 1, *(2,) * (not shared), 37)
+    out = backend.routed(matrices)(x, chosen, biases, torch.tensor([tokens]))
+    rows = x[:, None].expand(-1, 2, -1) if shared else x
+    for expert, matrix in enumerate(matrices):
+        own = chosen[:tokens] == expert
+        assert torch.equal(out[:tokens][own], matrix.multiply(rows, biases[expert])[:tokens][own])
+    assert not out[tokens].any()
+
+
+@given(st.sampled_from(["int8", "int4"]), st.integers(1, 300), st.integers(1, 300), st.sampled_from([1, 3, 11]))
+def test_groups_of_any_size_multiply_alike_and_an_outlier_or_a_nan_spoils_no_other_row(form, inputs, group, rows):
+    torch.manual_seed(group)
+    top, shape = 256 if form == "int8" else 16, (21, -(-inputs // group))
+    scales = scale_words(torch.rand(shape) / top, torch.randint(top, shape), form)
+    weight = Quantised(Form(form, group), torch.randint(top, (21, inputs), dtype=torch.uint8), scales)
+    (matrix := CpuBackend().matrix(21, inputs, weight.form)).fill(0, weight)
+    x = torch.randn(rows + 2, inputs)
+    x[-2, 0], x[-1, -1] = 1e9, torch.nan
+    out = matrix.multiply(x, None)
+    torch.testing.assert_close(out[:rows], x[:rows] @ weight.widened().T, rtol=0, atol=2e-4 * inputs**0.5)
+    assert out[-2].isfinite().all() and out[-1].isnan().all()
+    assert torch.equal(matrix.rows(torch.arange(21)), weight.widened())
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -82,7 +121,7 @@ def plain_attention(query, key, value, window, cap, sinks):
     return weights / (weights.sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])) @ value
 
 
-@pytest.mark.parametrize("device", ["kernels", *DEVICES])
+@pytest.mark.parametrize("device", ["kernels", *DEVICES, pytest.param("triton", marks=needs_triton)])
 @settings(max_examples=60)
 @given(
     shape=st.builds(
@@ -99,13 +138,15 @@ def plain_attention(query, key, value, window, cap, sinks):
 def test_paged_attention_matches_the_definition_for_any_head_shape(device, shape, group, cap, has_sinks, steps, count):
     torch.manual_seed(group)
     torch.set_num_threads(count)
-    backend = CpuBackend() if device == "kernels" else TorchBackend(torch.device(device), torch.float32)
+    place = torch.device("cuda" if device in ("cuda", "triton") and torch.cuda.is_available() else "cpu")
+    backend = CpuBackend() if device == "kernels" else TorchBackend(place, torch.float32)
     heads, tables, done = shape.kv_heads * group, torch.randperm(15).view(3, 5).tolist(), [0, 0, 0]
     sizes = [(heads, shape.key_size), (shape.kv_heads, shape.key_size), (shape.kv_heads, shape.value_size)]
     data = [[torch.randn(number, 80, size) for number, size in sizes] for _ in done]
     sinks = torch.randn(heads) if has_sinks else None
     expected = [plain_attention(*each, shape.window, cap, sinks) for each in data]
-    pages, batch = backend.pages(shape, 15), Batch(Limits(64, 3, 5 * PAGE_TOKENS, 15 * PAGE_TOKENS))
+    pages = TritonPages(shape, 15, place, torch.float32) if device == "triton" else backend.pages(shape, 15)
+    batch = Batch(Limits(64, 3, 5 * PAGE_TOKENS, 15 * PAGE_TOKENS), place)
     for counts in steps:
         spans = {slot: slice(done[slot], done[slot] + each) for slot, each in counts.items()}
         segments = [Segment(start=done[slot], count=each, pages=tables[slot]) for slot, each in counts.items()]
@@ -134,6 +175,27 @@ def test_a_step_that_would_leave_the_cache_is_refused(segment):
 @pytest.mark.skipif(not WIDE, reason="those are the kernels that the other tests run here")
 def test_the_kernels_for_cpus_without_avx512_pass_too():
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "test_products or (test_paged and not cpu)"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        __file__,
+        "-k",
+        "test_products or test_groups or (test_paged and not cpu)",
+    ]
     done = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
+
+
+@needs_triton
+def test_triton_attention_passes_the_check_that_a_gpu_makes_before_using_it():
+    backend = CudaBackend(torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), torch.float16)
+    assert isinstance(backend.pages(AttentionShape(2, 128, 96, 20), 1), TritonPages)
+
+
+@needs_triton
+@pytest.mark.parametrize("architecture", ["75", "80", "90"])
+def test_triton_attention_compiles_for_gpus(architecture):
+    plain = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    subprocess.run([sys.executable, "-m", "tests.support.triton_compile", architecture], env=plain, check=True)

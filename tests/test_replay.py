@@ -1,5 +1,6 @@
 import pytest
 import torch
+from transformers.activations import ACT2FN
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
@@ -34,6 +35,16 @@ def test_rotation_and_gating_become_kernels():
 
     assert replayed(rotated, (1, 5, 3, 12), (1, 2, 5, 14), (1, 5, 12), (1, 5, 12)) == [Kind.NATIVE] * 2
     assert replayed(lambda a, b: torch.nn.functional.silu(a) * b + a, (4, 37), (4, 37)) == [Kind.NATIVE] * 2
+
+
+def test_layer_norms_gelus_and_the_halves_of_a_fused_gate_become_kernels():
+    norm = torch.nn.LayerNorm(20)
+    norm.weight.data.normal_(), norm.bias.data.normal_()
+    for function in (norm, ACT2FN["gelu_new"], ACT2FN["gelu_pytorch_tanh"], lambda x: x * x):
+        assert replayed(function, (2, 5, 20)) == [Kind.NATIVE]
+    assert replayed(lambda x: torch.nn.functional.silu(x[..., :10]) * x[..., 10:], (3, 5, 20)) == [Kind.NATIVE]
+    assert Kind.NATIVE not in replayed(lambda x: x[:, :2, :10] * x[:, 2:4, 10:], (3, 5, 20))
+    assert Kind.NATIVE not in replayed(ACT2FN["gelu"], (2, 5, 20))
 
 
 def test_what_only_resembles_a_pattern_is_left_to_torch():

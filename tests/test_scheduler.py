@@ -1,5 +1,7 @@
+import functools
 from collections import deque
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -10,21 +12,29 @@ from tensorherd.worker.engine.batch import Batch, Limits
 from tensorherd.worker.engine.scheduler import Scheduler, Sequence
 
 
-def next_token(tokens):
-    return hash(tuple(tokens)) % 1000
+def next_token(tokens, kinds):
+    """With few kinds of token, runs repeat, and guesses are sometimes right."""
+    return hash(tuple(tokens)) % kinds
 
 
 class Ring:
-    """Stages whose cache holds token ids, so a page that is wrongly shared or lost changes the answer."""
+    """Stages whose cache holds each token with its past, so a page that is wrongly shared or lost is noticed."""
 
-    def __init__(self, limits, stages):
-        self.scheduler, self.limits, self.stages = Scheduler(limits, stages), limits, stages
+    def __init__(self, limits, stages, *, says=lambda tokens: next_token(tokens, 1000), balance=None, **options):
+        self.scheduler, self.limits, self.stages = Scheduler(limits, stages, **options), limits, stages
         self.cache, self.results, self.wanted, self.steps = {}, deque(), {}, []
+        self.says, self.balance = says, balance
 
-    def add(self, prompt, new):
-        sequence = Sequence(list(prompt), len(prompt), Sampling())
+    def add(self, prompt, new, caller=""):
+        sequence = Sequence(list(prompt), len(prompt), Sampling(max_tokens=new), caller=caller)
         self.wanted[sequence] = len(prompt) + new
         self.scheduler.add(sequence)
+        return sequence
+
+    def answer(self, *request):
+        sequence = self.add(*request)
+        while sequence in self.wanted:
+            self.turn()
         return sequence
 
     def turn(self):
@@ -32,7 +42,7 @@ class Ring:
             Batch(self.limits).fill(step)
             self.steps.append(step)
             self.results.append(self._run(step))
-        assert len(self.results) <= self.stages
+        assert len(self.results) <= self.stages + bool(self.balance)
         for sequence, _ in self.scheduler.complete(self.results.popleft()) if self.results else ():
             if len(sequence.tokens) == self.wanted[sequence]:
                 self.remove(sequence)
@@ -47,29 +57,53 @@ class Ring:
         self.results.clear()
 
     def _run(self, step):
-        result, tokens = Step(), iter(step.token_ids)
+        tokens, window = iter(step.token_ids), self.limits.window
+        result = Step(seconds=max(len(step.token_ids), self.balance) if self.balance else 0)
         assert len({segment.slot for segment in step.segments}) == len(step.segments)
         for segment in step.segments:
-            places = [
-                (segment.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(segment.start + segment.count)
+            end, said = segment.start + segment.count, None
+            full = [(segment.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(end)]
+            text = [self.cache[place][-1] for place in full[: segment.start]] + [
+                next(tokens) for _ in range(segment.count)
             ]
-            self.cache.update((place, next(tokens)) for place in places[segment.start :])
-            if segment.sample:
-                result.sampled.append(next_token(self.cache[place] for place in places))
-                result.logprobs.append(0)
+            seen = range(max(segment.start + 1 - window, 0), end) if window else ()
+            pages = {at: segment.window_pages[at // PAGE_TOKENS - len(segment.pages)] for at in seen}
+            for at, place in [*enumerate(full), *((at, ("window", pages[at], at % PAGE_TOKENS)) for at in seen)]:
+                if at >= segment.start:
+                    self.cache[place] = text[: at + 1]
+                assert self.cache[place] == text[: at + 1]
+            for length in range(end - segment.guesses, end + 1) if segment.sample else ():
+                if said is not None and said != text[length - 1]:
+                    break
+                result.sampled.append(said := self.says(text[:length]))
         return result
 
 
-requests = st.tuples(st.lists(st.integers(0, 999), min_size=1, max_size=40), st.integers(1, 24))
-limits = st.builds(Limits, st.sampled_from([1, 7, 64]), st.integers(1, 8), st.just(64), st.sampled_from([64, 100, 512]))
+stems = st.sampled_from([[], [0] * 33, [0, 1] * 9, [0] * 16 + [1] * 20])
+prompts = st.builds(list.__add__, stems, st.lists(st.integers(0, 2), min_size=1, max_size=4))
+requests = st.tuples(prompts, st.integers(1, 40))
+limits = st.builds(
+    Limits,
+    st.sampled_from([1, 7, 64]),
+    st.integers(1, 8),
+    st.just(80),
+    st.sampled_from([80, 130, 512]),
+    window=st.sampled_from([0, 0, 5, 18]),
+    rewinds=st.booleans() | st.just(True),
+)
 
 
 @settings(max_examples=200)
 @given(
-    limits, st.integers(1, 4), st.lists(requests | st.sampled_from(["turn", "turn", "cancel", "reset"]), max_size=40)
+    limits,
+    st.integers(1, 4),
+    st.lists(requests | st.sampled_from(["turn", "turn", "cancel", "reset"]), min_size=5, max_size=40),
+    st.sampled_from([1, 2, 1000]),
+    st.sampled_from([None, 1, 4]),
 )
-def test_every_request_gets_its_own_answer_whatever_else_happens(limits, stages, events):
-    ring, kept = Ring(limits, stages), {}
+def test_every_request_gets_its_own_answer_whatever_else_happens(limits, stages, events, kinds, balance):
+    says = functools.partial(next_token, kinds=kinds)
+    ring, kept = Ring(limits, stages, says=says, balance=balance, prefix_cache=True, speculation=True), {}
     for event in events:
         if event == "turn":
             for _ in range(5):
@@ -88,7 +122,7 @@ def test_every_request_gets_its_own_answer_whatever_else_happens(limits, stages,
     for sequence, (prompt, new) in kept.items():
         expected = list(prompt)
         for _ in range(new):
-            expected.append(next_token(expected))
+            expected.append(says(expected))
         assert sequence.tokens == expected
     assert ring.scheduler.usage.kv_pages_used == ring.scheduler.usage.running == 0
 
@@ -120,3 +154,51 @@ def test_the_youngest_is_preempted_when_pages_run_out():
         ring.turn()
     assert ring.scheduler.usage.preemptions == 1
     assert len(younger.tokens) < len(older.tokens)
+
+
+CACHED = {"step_tokens": 64, "max_batch": 16, "max_context": 512, "kv_tokens": 1024, "rewinds": True}
+
+
+@pytest.mark.parametrize("window", [0, 40])
+def test_a_second_turn_computes_only_what_is_new_unless_another_caller_asks(window):
+    ring = Ring(Limits(**CACHED, window=window), stages=2, prefix_cache=True)
+    history = ring.answer(range(200), 30).tokens
+    assert ring.answer([*history, 7, 8], 1).cached == 224
+    assert len(ring.steps[-1].token_ids) == 8
+    assert ring.answer([*history, 7, 8], 1, "another").cached == 0
+    ring.reset()
+    assert ring.answer(history, 1).cached == 0
+
+
+def test_requests_that_come_together_share_their_prefix_and_the_oldest_prefix_goes_first():
+    ring = Ring(Limits(**CACHED), stages=2, prefix_cache=True)
+    ring.add([*range(160), 1], 1)
+    assert ring.answer([*range(160), 2], 1).cached == 160
+    for start in (1, 2):
+        ring.answer(range(start, start + 480), 1)
+    assert [ring.answer(range(start, start + 161), 1).cached for start in (0, 2)] == [64, 160]
+
+
+def test_guesses_are_sent_while_they_pay():
+    def steps_and_tokens(says, streams):
+        ring = Ring(Limits(**CACHED | {"kv_tokens": 4096}), stages=1, says=says, balance=4, speculation=True)
+        ring.answer([0], 1)
+        for _ in range(streams - 1):
+            ring.add([*range(60), 0], 100)
+        ring.answer([*range(60), 0], 100)
+        return len(ring.steps), ring.scheduler.usage.guessed_tokens
+
+    assert steps_and_tokens(lambda tokens: len(tokens) % 60, 1)[0] < 30
+    assert steps_and_tokens(lambda tokens: len(tokens) % 60, 12)[1] < 20
+    assert steps_and_tokens(lambda tokens: next_token(tokens, 10**6), 1)[1] <= 2
+
+
+def test_on_a_cpu_a_stream_waits_for_only_small_chunks_of_a_long_prompt():
+    ring = Ring(Limits(256, 4, 2048, 4096), stages=2, balance=4)
+    ring.answer(range(64), 2)
+    talking = ring.add([1], 100)
+    ring.turn()
+    ring.add(range(1000), 1)
+    for _ in range(20):
+        ring.turn()
+    assert len(talking.tokens) == 12 and max(len(step.token_ids) for step in ring.steps[-20:]) == 33

@@ -16,6 +16,7 @@ from tensorherd.specs import (
     UNBOUNDED,
     WIDENED_VALUES,
     DeploymentSpec,
+    sampled_rows,
     window_pages,
 )
 from tensorherd.v1.model_pb2 import Method, ModelProfile, Unit
@@ -28,7 +29,7 @@ TYPICAL_CONTEXT = 192
 """Tokens that a sequence is taken to have cached."""
 TYPICAL_ANSWER = 64
 """Tokens over which an encoder's one pass is spread."""
-WIDENING_TOKENS = 2.5
+WIDENING_TOKENS = 0.5
 """Our kernels turn levels into weights for the arithmetic of this many more tokens."""
 WIDENING_BYTES = 16
 """What torch's operations read and write instead, for each weight."""
@@ -71,6 +72,7 @@ class Costs:
     def __init__(self, profile: ModelProfile, spec: DeploymentSpec, dtype: str, on_cpu: bool) -> None:
         self.profile, self.spec, self.dtype = profile, spec, dtype
         self.width, self._packed = (4 if dtype == "float32" else 2), on_cpu and dtype == "float32"
+        self.sent_width = {"exact": self.width, "bf16": 2, "int8": 1 + 2 / QUANTISED_GROUP}[spec.activations]
         count = np.maximum(self._each("parameters"), 1)
         whole, heads = self._each("whole_parameters") / count, self._each("head_parameters") / count
         self.slices = Sliced(whole, heads, 1 - whole - heads)
@@ -120,7 +122,7 @@ class Costs:
             activations += 2 * max(GATHERED_TOKENS, context_for(spec, profile)) * int(self._kv.max())
             activations += WIDENED_VALUES * WIDENING_BYTES * bool(self._quantised.any())
         others = self._each("state_bytes") * batch_for(spec, profile)
-        others[-1] = (2 + split) * min(batch_for(spec, profile), spec.step_tokens) * profile.vocabulary * 4
+        others[-1] = (2 + split) * sampled_rows(batch_for(spec, profile), spec.step_tokens) * profile.vocabulary * 4
         return spans(others) + max(activations, profile.staging_bytes)
 
     def _kv_bytes(self, tokens: int) -> ByUnit:

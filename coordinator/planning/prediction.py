@@ -23,7 +23,7 @@ class Pipeline:
         self.steps = min(len(ring), streams)
         self.batch = min(streams / self.steps, kinds.spec.step_tokens)
         hops = [hop(*pair) for pair in zip(ring, (*ring[1:], ring[0]), strict=True)] if ring[1:] else [Hop(0, 1)]
-        sizes = [self.batch * kinds.profile.carried_values * kinds.of(offer).width for offer in ring[:-1]] + [0]
+        sizes = [self.batch * kinds.profile.carried_values * kinds.of(offer).sent_width for offer in ring[:-1]] + [0]
         self.links = [each.seconds(size) for each, size in zip(hops, sizes, strict=True)]
         """Seconds from each stage to the next. The last sends only token ids."""
         self._sending = max(size / each.bandwidth for each, size in zip(hops, sizes, strict=True))

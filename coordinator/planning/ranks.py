@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from tensorherd.coordinator.planning.costs import ByUnit, Kinds, Table, spans
 from tensorherd.coordinator.planning.offers import Hop, Offer, Place, hop
-from tensorherd.specs import DeploymentSpec
+from tensorherd.specs import DIRECT_BYTES, DeploymentSpec
 from tensorherd.v1.model_pb2 import Method, Share
 from tensorherd.v1.state_pb2 import PlacedShard
 
@@ -23,8 +23,8 @@ STREAMING_SLACK = 2**26
 """Bytes that a shard leaves free once it pages anyway, so that its process does not push it over a small budget."""
 STEP_SECONDS, SAMPLE_SECONDS, ANSWER_SECONDS = 6e-4, 1.5e-4, 2e-4
 """What Python takes: on every stage for a step, on the last for a token, and on the first for a token."""
-EXCHANGE_SECONDS = 4e-4
-"""And on a rank, for each other rank in an exchange."""
+EXCHANGE_SECONDS, LANE_SECONDS = 4e-4, 5e-5
+"""And on a rank, for each other rank in an exchange: over a link, or over a lane, which takes the small sums."""
 NCCL = Hop(3e-5, 1e10)
 """Between the GPUs of one host. It is an estimate."""
 FEW_DEALS, LENGTHS = 10, 8
@@ -83,7 +83,7 @@ class Ranks:
 
     @functools.cached_property
     def step_seconds(self) -> float:
-        return STEP_SECONDS / self.offers[0].share + self._exchange.latency
+        return STEP_SECONDS / self.offers[0].share + self._exchange(small=False).latency
 
     def unit_seconds(self, batch: float) -> ByUnit:
         """The ranks wait for the slowest after attention, and again after the rest of a layer."""
@@ -101,8 +101,11 @@ class Ranks:
         total[-1] += batch * SAMPLE_SECONDS / self.offers[0].share
         if others := len(self.offers) - 1:
             copies = others if batch <= 2 else 2 * others / (others + 1)
-            total += self.costs[0].exchanges * self._exchange.latency
-            total += self.costs[0].exchanged_bytes * (batch * copies / self._exchange.bandwidth)
+            costs, summed = self.costs[0], not self._kinds.profile.splitting.gathered
+            each = self._exchange(
+                small=summed and batch * costs.exchanged_bytes[0] <= DIRECT_BYTES * costs.exchanges[0]
+            )
+            total += costs.exchanges * each.latency + costs.exchanged_bytes * (batch * copies / each.bandwidth)
         return total
 
     def placed(self, span: Span, kv_tokens: int) -> list[PlacedShard]:
@@ -126,16 +129,20 @@ class Ranks:
             shards.append(shard)
         return shards
 
+    def _exchange(self, *, small: bool) -> Hop:
+        way, farthest = self._between
+        own = 0 if farthest is NCCL else LANE_SECONDS if small and way == "link" else EXCHANGE_SECONDS
+        return Hop(
+            farthest.latency + own * (len(self.offers) - 1) / min(o.share for o in self.offers), farthest.bandwidth
+        )
+
     @functools.cached_property
-    def _exchange(self) -> Hop:
-        if len(self.offers) == 1:
-            return Hop(0, math.inf)
-        places = [offer.place for offer in self.offers]
-        if transport(self._spec, places) == "nccl" and len({node for node, _ in places}) == 1:
-            return NCCL
-        hops = [hop(*pair) for pair in itertools.combinations(self.offers, 2)]
-        own = EXCHANGE_SECONDS * (len(self.offers) - 1) / min(offer.share for offer in self.offers)
-        return Hop(max(each.latency for each in hops) + own, min(each.bandwidth for each in hops))
+    def _between(self) -> tuple[str, Hop]:
+        way = transport(self._spec, places := [offer.place for offer in self.offers])
+        hops = [hop(*pair) for pair in itertools.combinations(self.offers, 2)] or [Hop(0, math.inf)]
+        if way == "nccl" and places[1:] and len({node for node, _ in places}) == 1:
+            return way, NCCL
+        return way, Hop(max(each.latency for each in hops), min(each.bandwidth for each in hops))
 
 
 def deal(total: int, speeds: ArrayLike, most: ArrayLike = math.inf) -> Counts:

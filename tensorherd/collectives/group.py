@@ -7,11 +7,9 @@ import torch
 
 from tensorherd.collectives.meeting import Meeting
 from tensorherd.errors import InvalidRequest
+from tensorherd.specs import DIRECT_BYTES
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import decode, encode
-
-DIRECT_BYTES = 2**15
-"""Up to this size, sending everything to everyone in one round beats fewer bytes in two."""
 
 
 class Group:
@@ -19,6 +17,9 @@ class Group:
 
     def __init__(self, meeting: Meeting, compression: Compression) -> None:
         self.meeting, self.rank, self.size, self._compression = meeting, meeting.rank, meeting.size, compression
+
+    def close(self) -> None:
+        """Once its meeting has ended."""
 
     def send(self, tensor: torch.Tensor, ranks: Iterable[int]) -> None:
         self.meeting.send(ranks, encode(tensor, self._compression, self.meeting.rate))
@@ -29,12 +30,12 @@ class Group:
     def all_reduce(self, tensor: torch.Tensor) -> None:
         """Sum in place."""
         if self.size == 2 or tensor.nbytes <= DIRECT_BYTES:
-            tensor.copy_(_sum(self.all_gather(tensor)))
+            tensor.copy_(ordered_sum(self.all_gather(tensor)))
             return
         parts = tensor.flatten().tensor_split(self.size)
         for rank in self.meeting.others:
             self.send(parts[rank], [rank])
-        tensor.copy_(torch.cat(self.all_gather(_sum(self._collect(parts[self.rank])))).view_as(tensor))
+        tensor.copy_(torch.cat(self.all_gather(ordered_sum(self._collect(parts[self.rank])))).view_as(tensor))
 
     def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         """Each rank's tensor. Their shapes may differ."""
@@ -52,7 +53,7 @@ class Group:
         return [own if rank == self.rank else self.receive(rank, own.device) for rank in range(self.size)]
 
 
-def _sum(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+def ordered_sum(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     first = tensors[0]
     for rank, each in enumerate(tensors):
         if (each.dtype, each.shape) != (first.dtype, first.shape):

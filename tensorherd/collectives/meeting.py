@@ -61,9 +61,12 @@ class Meeting:
             self.waiting = True
             self._changed.wait_for(lambda: self.ended or condition(), timeout)
             self.waiting = False
+        self.check()
+        return condition()
+
+    def check(self) -> None:
         if self.ended:
             raise Ended("a member of the group was lost")
-        return condition()
 
     def wake(self) -> None:
         with self._changed:

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from tensorherd.v1 import link_pb2 as tensorherd_dot_v1_dot_link__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorherd/v1/inference.proto\x12\rtensorherd.v1\x1a\x18tensorherd/v1/link.proto\"\x15\n\x05Slice\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x87\x04\n\x0fGenerateRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x17.tensorherd.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x13.tensorherd.v1.ChatH\x00\x12)\n\x08sampling\x18\x05 \x01(\x0b\x32\x17.tensorherd.v1.Sampling\x12\x0f\n\x07session\x18\x06 \x01(\t\x12%\n\x06resume\x18\x07 \x01(\x0b\x32\x15.tensorherd.v1.Resume\x12\x31\n\x04task\x18\x08 \x01(\x0e\x32#.tensorherd.v1.GenerateRequest.Task\x12:\n\x06inputs\x18\t \x03(\x0b\x32*.tensorherd.v1.GenerateRequest.InputsEntry\x12\"\n\x05texts\x18\n \x03(\x0b\x32\x13.tensorherd.v1.Text\x1a\x44\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Tensor:\x02\x38\x01\"7\n\x04Task\x12\x0c\n\x08GENERATE\x10\x00\x12\x0b\n\x07\x46ORWARD\x10\x01\x12\t\n\x05\x45MBED\x10\x02\x12\t\n\x05\x43HECK\x10\x03\x42\x08\n\x06prompt\"L\n\x04Text\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x17.tensorherd.v1.TokenIdsH\x00\x42\x06\n\x04\x66orm\":\n\x06Resume\x12\x0f\n\x07weights\x18\x01 \x01(\x0c\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"4\n\x04\x43hat\x12,\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.tensorherd.v1.ChatMessage\"P\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\"\n\x05parts\x18\x03 \x03(\x0b\x32\x13.tensorherd.v1.Part\"/\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"\xa8\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x12\n\nignore_eos\x18\x0b \x01(\x08\x12\x10\n\x08logprobs\x18\x0c \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seed\"\xa9\x02\n\x05Piece\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x0f\n\x07version\x18\x06 \x01(\t\x12%\n\x06resume\x18\x07 \x01(\x0b\x32\x15.tensorherd.v1.Resume\x12\x32\n\x07outputs\x18\x08 \x03(\x0b\x32!.tensorherd.v1.Piece.OutputsEntry\x12\x0c\n\x04rows\x18\t \x03(\x05\x1a\x45\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Tensor:\x02\x38\x01\x32\x90\x01\n\tInference\x12\x42\n\x08Generate\x12\x1e.tensorherd.v1.GenerateRequest\x1a\x14.tensorherd.v1.Piece0\x01\x12?\n\rGenerateLarge\x12\x14.tensorherd.v1.Slice\x1a\x14.tensorherd.v1.Piece(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorherd/v1/inference.proto\x12\rtensorherd.v1\x1a\x18tensorherd/v1/link.proto\"\x15\n\x05Slice\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x97\x04\n\x0fGenerateRequest\x12\x12\n\ndeployment\x18\x01 \x01(\t\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x03 \x01(\x0b\x32\x17.tensorherd.v1.TokenIdsH\x00\x12#\n\x04\x63hat\x18\x04 \x01(\x0b\x32\x13.tensorherd.v1.ChatH\x00\x12)\n\x08sampling\x18\x05 \x01(\x0b\x32\x17.tensorherd.v1.Sampling\x12\x0f\n\x07session\x18\x06 \x01(\t\x12%\n\x06resume\x18\x07 \x01(\x0b\x32\x15.tensorherd.v1.Resume\x12\x31\n\x04task\x18\x08 \x01(\x0e\x32#.tensorherd.v1.GenerateRequest.Task\x12:\n\x06inputs\x18\t \x03(\x0b\x32*.tensorherd.v1.GenerateRequest.InputsEntry\x12\"\n\x05texts\x18\n \x03(\x0b\x32\x13.tensorherd.v1.Text\x12\x0e\n\x06\x63\x61ller\x18\x0b \x01(\t\x1a\x44\n\x0bInputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Tensor:\x02\x38\x01\"7\n\x04Task\x12\x0c\n\x08GENERATE\x10\x00\x12\x0b\n\x07\x46ORWARD\x10\x01\x12\t\n\x05\x45MBED\x10\x02\x12\t\n\x05\x43HECK\x10\x03\x42\x08\n\x06prompt\"L\n\x04Text\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12,\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x17.tensorherd.v1.TokenIdsH\x00\x42\x06\n\x04\x66orm\":\n\x06Resume\x12\x0f\n\x07weights\x18\x01 \x01(\x0c\x12\x0c\n\x04seed\x18\x02 \x01(\x03\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x03\"4\n\x04\x43hat\x12,\n\x08messages\x18\x01 \x03(\x0b\x32\x1a.tensorherd.v1.ChatMessage\"P\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\"\n\x05parts\x18\x03 \x03(\x0b\x32\x13.tensorherd.v1.Part\"/\n\x04Part\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12\x0f\n\x05image\x18\x02 \x01(\x0cH\x00\x42\x06\n\x04kind\"\xa8\x03\n\x08Sampling\x12\x17\n\nmax_tokens\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_k\x18\x03 \x01(\x03H\x02\x88\x01\x01\x12\x12\n\x05top_p\x18\x04 \x01(\x01H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x07 \x01(\x01H\x06\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x08 \x01(\x01H\x07\x88\x01\x01\x12\x11\n\x04seed\x18\t \x01(\x03H\x08\x88\x01\x01\x12\x0c\n\x04stop\x18\n \x03(\t\x12\x12\n\nignore_eos\x18\x0b \x01(\x08\x12\x10\n\x08logprobs\x18\x0c \x01(\x08\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x07\n\x05_seed\"\xc0\x02\n\x05Piece\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x10\n\x08logprobs\x18\x03 \x03(\x02\x12\x15\n\rfinish_reason\x18\x04 \x01(\t\x12\x15\n\rprompt_tokens\x18\x05 \x01(\x05\x12\x0f\n\x07version\x18\x06 \x01(\t\x12%\n\x06resume\x18\x07 \x01(\x0b\x32\x15.tensorherd.v1.Resume\x12\x32\n\x07outputs\x18\x08 \x03(\x0b\x32!.tensorherd.v1.Piece.OutputsEntry\x12\x0c\n\x04rows\x18\t \x03(\x05\x12\x15\n\rcached_tokens\x18\n \x01(\x05\x1a\x45\n\x0cOutputsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Tensor:\x02\x38\x01\x32\x90\x01\n\tInference\x12\x42\n\x08Generate\x12\x1e.tensorherd.v1.GenerateRequest\x1a\x14.tensorherd.v1.Piece0\x01\x12?\n\rGenerateLarge\x12\x14.tensorherd.v1.Slice\x1a\x14.tensorherd.v1.Piece(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,29 +39,29 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SLICE']._serialized_start=74
   _globals['_SLICE']._serialized_end=95
   _globals['_GENERATEREQUEST']._serialized_start=98
-  _globals['_GENERATEREQUEST']._serialized_end=617
-  _globals['_GENERATEREQUEST_INPUTSENTRY']._serialized_start=482
-  _globals['_GENERATEREQUEST_INPUTSENTRY']._serialized_end=550
-  _globals['_GENERATEREQUEST_TASK']._serialized_start=552
-  _globals['_GENERATEREQUEST_TASK']._serialized_end=607
-  _globals['_TEXT']._serialized_start=619
-  _globals['_TEXT']._serialized_end=695
-  _globals['_RESUME']._serialized_start=697
-  _globals['_RESUME']._serialized_end=755
-  _globals['_TOKENIDS']._serialized_start=757
-  _globals['_TOKENIDS']._serialized_end=780
-  _globals['_CHAT']._serialized_start=782
-  _globals['_CHAT']._serialized_end=834
-  _globals['_CHATMESSAGE']._serialized_start=836
-  _globals['_CHATMESSAGE']._serialized_end=916
-  _globals['_PART']._serialized_start=918
-  _globals['_PART']._serialized_end=965
-  _globals['_SAMPLING']._serialized_start=968
-  _globals['_SAMPLING']._serialized_end=1392
-  _globals['_PIECE']._serialized_start=1395
-  _globals['_PIECE']._serialized_end=1692
-  _globals['_PIECE_OUTPUTSENTRY']._serialized_start=1623
-  _globals['_PIECE_OUTPUTSENTRY']._serialized_end=1692
-  _globals['_INFERENCE']._serialized_start=1695
-  _globals['_INFERENCE']._serialized_end=1839
+  _globals['_GENERATEREQUEST']._serialized_end=633
+  _globals['_GENERATEREQUEST_INPUTSENTRY']._serialized_start=498
+  _globals['_GENERATEREQUEST_INPUTSENTRY']._serialized_end=566
+  _globals['_GENERATEREQUEST_TASK']._serialized_start=568
+  _globals['_GENERATEREQUEST_TASK']._serialized_end=623
+  _globals['_TEXT']._serialized_start=635
+  _globals['_TEXT']._serialized_end=711
+  _globals['_RESUME']._serialized_start=713
+  _globals['_RESUME']._serialized_end=771
+  _globals['_TOKENIDS']._serialized_start=773
+  _globals['_TOKENIDS']._serialized_end=796
+  _globals['_CHAT']._serialized_start=798
+  _globals['_CHAT']._serialized_end=850
+  _globals['_CHATMESSAGE']._serialized_start=852
+  _globals['_CHATMESSAGE']._serialized_end=932
+  _globals['_PART']._serialized_start=934
+  _globals['_PART']._serialized_end=981
+  _globals['_SAMPLING']._serialized_start=984
+  _globals['_SAMPLING']._serialized_end=1408
+  _globals['_PIECE']._serialized_start=1411
+  _globals['_PIECE']._serialized_end=1731
+  _globals['_PIECE_OUTPUTSENTRY']._serialized_start=1662
+  _globals['_PIECE_OUTPUTSENTRY']._serialized_end=1731
+  _globals['_INFERENCE']._serialized_start=1734
+  _globals['_INFERENCE']._serialized_end=1878
 # @@protoc_insertion_point(module_scope)

@@ -99,11 +99,14 @@ class GenerateRequest(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     INPUTS_FIELD_NUMBER: _builtins.int
     TEXTS_FIELD_NUMBER: _builtins.int
+    CALLER_FIELD_NUMBER: _builtins.int
     deployment: _builtins.str
     text: _builtins.str
     session: _builtins.str
     """Requests with the same key go to the same replica while it is in service."""
     task: Global___GenerateRequest.Task.ValueType
+    caller: _builtins.str
+    """Set by the coordinator, from the token. Only requests of one caller share a prefix in the KV cache."""
     @_builtins.property
     def token_ids(self) -> Global___TokenIds: ...
     @_builtins.property
@@ -135,10 +138,11 @@ class GenerateRequest(_message.Message):
         task: Global___GenerateRequest.Task.ValueType = ...,
         inputs: _abc.Mapping[_builtins.str, _link_pb2.Tensor] | None = ...,
         texts: _abc.Iterable[Global___Text] | None = ...,
+        caller: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "deployment", b"deployment", "inputs", b"inputs", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "session", b"session", "task", b"task", "text", b"text", "texts", b"texts", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["caller", b"caller", "chat", b"chat", "deployment", b"deployment", "inputs", b"inputs", "prompt", b"prompt", "resume", b"resume", "sampling", b"sampling", "session", b"session", "task", b"task", "text", b"text", "texts", b"texts", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_prompt: _TypeAlias = _typing.Literal["text", "token_ids", "chat"]  # noqa: Y015
     _WhichOneofArgType_prompt: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
@@ -427,6 +431,7 @@ class Piece(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     OUTPUTS_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     """Whole characters only, so it may lag behind token_ids."""
     finish_reason: _builtins.str
@@ -435,6 +440,8 @@ class Piece(_message.Message):
     """Set on the last piece."""
     version: _builtins.str
     """The weights that answer, as "NAME@VERSION"."""
+    cached_tokens: _builtins.int
+    """Set on the last piece: those of `prompt_tokens` that were found in the cache."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -463,10 +470,11 @@ class Piece(_message.Message):
         resume: Global___Resume | None = ...,
         outputs: _abc.Mapping[_builtins.str, _link_pb2.Tensor] | None = ...,
         rows: _abc.Iterable[_builtins.int] | None = ...,
+        cached_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["resume", b"resume"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish_reason", b"finish_reason", "logprobs", b"logprobs", "outputs", b"outputs", "prompt_tokens", b"prompt_tokens", "resume", b"resume", "rows", b"rows", "text", b"text", "token_ids", b"token_ids", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "finish_reason", b"finish_reason", "logprobs", b"logprobs", "outputs", b"outputs", "prompt_tokens", b"prompt_tokens", "resume", b"resume", "rows", b"rows", "text", b"text", "token_ids", b"token_ids", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -159,11 +159,17 @@ class Tensor(_message.Message):
     SHAPE_FIELD_NUMBER: _builtins.int
     CODEC_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
+    ROUNDED_FROM_FIELD_NUMBER: _builtins.int
+    SCALES_FIELD_NUMBER: _builtins.int
     dtype: _builtins.str
     """As torch names it: "bfloat16"."""
     codec: _builtins.str
     data: _builtins.bytes
     """Little-endian and row-major once decoded."""
+    rounded_from: _builtins.str
+    """The dtype that it had before it was rounded for the wire, to bfloat16 or int8."""
+    scales: _builtins.bytes
+    """For int8: a bfloat16 for each 32 values."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(
@@ -173,10 +179,12 @@ class Tensor(_message.Message):
         shape: _abc.Iterable[_builtins.int] | None = ...,
         codec: _builtins.str = ...,
         data: _builtins.bytes = ...,
+        rounded_from: _builtins.str = ...,
+        scales: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["codec", b"codec", "data", b"data", "dtype", b"dtype", "shape", b"shape"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["codec", b"codec", "data", b"data", "dtype", b"dtype", "rounded_from", b"rounded_from", "scales", b"scales", "shape", b"shape"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

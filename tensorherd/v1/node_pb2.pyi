@@ -510,11 +510,19 @@ class Usage(_message.Message):
     KV_PAGES_USED_FIELD_NUMBER: _builtins.int
     KV_PAGES_FIELD_NUMBER: _builtins.int
     PREEMPTIONS_FIELD_NUMBER: _builtins.int
+    CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    GUESSED_TOKENS_FIELD_NUMBER: _builtins.int
+    ACCEPTED_TOKENS_FIELD_NUMBER: _builtins.int
     running: _builtins.int
     waiting: _builtins.int
     kv_pages_used: _builtins.int
     kv_pages: _builtins.int
     preemptions: _builtins.int
+    cached_tokens: _builtins.int
+    """Of prompts, that were found in the cache."""
+    guessed_tokens: _builtins.int
+    """Speculation's guesses, and those that were right."""
+    accepted_tokens: _builtins.int
     def __init__(
         self,
         *,
@@ -523,10 +531,13 @@ class Usage(_message.Message):
         kv_pages_used: _builtins.int = ...,
         kv_pages: _builtins.int = ...,
         preemptions: _builtins.int = ...,
+        cached_tokens: _builtins.int = ...,
+        guessed_tokens: _builtins.int = ...,
+        accepted_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_pages", b"kv_pages", "kv_pages_used", b"kv_pages_used", "preemptions", b"preemptions", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted_tokens", b"accepted_tokens", "cached_tokens", b"cached_tokens", "guessed_tokens", b"guessed_tokens", "kv_pages", b"kv_pages", "kv_pages_used", b"kv_pages_used", "preemptions", b"preemptions", "running", b"running", "waiting", b"waiting"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -113,6 +113,7 @@ class Step(_message.Message):
     DROPPED_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
     """Drawn by the first stage each time it resets the ring."""
     number: _builtins.int
@@ -121,13 +122,17 @@ class Step(_message.Message):
     """Not a step: something was lost, and the first stage must reset the ring."""
     pages: _builtins.int
     """In step 0: the KV pages that the first stage allots."""
+    seconds: _builtins.float
+    """What the stages so far have taken to compute it."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def segments(self) -> _containers.RepeatedCompositeFieldContainer[Global___Segment]: ...
     @_builtins.property
     def sampled(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """From the last stage, one for each segment that samples. A token of -1 means that the logits were not finite."""
+        """From the last stage, for each segment that samples: one token, and one more for each guess that was right.
+        A token of -1 means that the logits were not finite.
+        """
 
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
@@ -157,10 +162,11 @@ class Step(_message.Message):
         dropped: _abc.Iterable[_builtins.int] | None = ...,
         job: Global___Job | None = ...,
         errors: _abc.Iterable[_model_pb2.Error] | None = ...,
+        seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "dropped", b"dropped", "errors", b"errors", "incarnation", b"incarnation", "job", b"job", "logprobs", b"logprobs", "number", b"number", "pages", b"pages", "sampled", b"sampled", "segments", b"segments", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "dropped", b"dropped", "errors", b"errors", "incarnation", b"incarnation", "job", b"job", "logprobs", b"logprobs", "number", b"number", "pages", b"pages", "sampled", b"sampled", "seconds", b"seconds", "segments", b"segments", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -234,6 +240,7 @@ class Segment(_message.Message):
     LENGTH_FIELD_NUMBER: _builtins.int
     APART_FIELD_NUMBER: _builtins.int
     PASSAGE_FIELD_NUMBER: _builtins.int
+    GUESSES_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """Keys what stages keep for the sequence besides pages. A segment that starts at 0 clears it."""
     start: _builtins.int
@@ -243,6 +250,8 @@ class Segment(_message.Message):
     """The tokens that the sequence has, with those of later steps."""
     apart: _builtins.bool
     """It has inputs besides its tokens, and runs by itself."""
+    guesses: _builtins.int
+    """So many of its last tokens are guesses at the answer."""
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The sequence's KV pages, up to its last token in this step."""
@@ -253,7 +262,7 @@ class Segment(_message.Message):
 
     @_builtins.property
     def window_pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """For layers with a sliding window: pages that the sequence goes round and round."""
+        """For layers with a sliding window: the pages that those see, up to the last token in this step."""
 
     @_builtins.property
     def passage(self) -> Global___Passage: ...
@@ -270,10 +279,11 @@ class Segment(_message.Message):
         length: _builtins.int = ...,
         apart: _builtins.bool = ...,
         passage: Global___Passage | None = ...,
+        guesses: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["passage", b"passage", "setup", b"setup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["apart", b"apart", "count", b"count", "length", b"length", "pages", b"pages", "passage", b"passage", "sample", b"sample", "setup", b"setup", "slot", b"slot", "start", b"start", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["apart", b"apart", "count", b"count", "guesses", b"guesses", "length", b"length", "pages", b"pages", "passage", b"passage", "sample", b"sample", "setup", b"setup", "slot", b"slot", "start", b"start", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

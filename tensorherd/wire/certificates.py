@@ -2,6 +2,9 @@
 
 import datetime
 import hashlib
+import secrets
+import ssl
+import tempfile
 from dataclasses import dataclass
 from typing import Literal
 
@@ -44,6 +47,20 @@ class Credentials:
 
     def __repr__(self) -> str:
         return "Credentials(...)"
+
+
+def tls_context(credentials: Credentials, *, server: bool) -> ssl.SSLContext:
+    """For mutual TLS within the cluster."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_mode, context.minimum_version = ssl.CERT_REQUIRED, ssl.TLSVersion.TLSv1_3
+    context.load_verify_locations(cadata=credentials.authority.decode())
+    # ssl reads a key only from a file, so that gets it under a password which stays in memory.
+    locked = serialization.BestAvailableEncryption(password := secrets.token_hex().encode())
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(_private(credentials.key).private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked))
+        file.write(credentials.certificate)
+        context.load_cert_chain(file.name, password=password)
+    return context
 
 
 def new_key() -> bytes:

@@ -185,10 +185,15 @@ class Server:
 
 def check_free(host: str, ports: range) -> int:
     """The first of `ports` that can be bound. gRPC does not say why a bind failed."""
+    with bind_free(host, ports) as bound:
+        return int(bound.getsockname()[1])
+
+
+def bind_free(host: str, ports: range) -> socket.socket:
     for port in ports:
         try:
-            with socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET) as bound:
-                return int(bound.getsockname()[1])
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
         except OSError as error:
             cause = _BIND_PROBLEMS.get(error.errno or 0, error.strerror)
     raise ConfigError(f"cannot listen on {Address(host, ports[0])}{f'-{ports[-1]}' * (len(ports) > 1)}: {cause}")

@@ -1,4 +1,4 @@
-"""torch tensors as bytes and back, bit for bit."""
+"""torch tensors as bytes and back: bit for bit, unless a rounding is named."""
 
 import warnings
 from collections.abc import Sequence
@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import torch
 
 from tensorherd.errors import BadData, InvalidRequest
+from tensorherd.specs import QUANTISED_GROUP
 from tensorherd.v1.link_pb2 import Tensor
 from tensorherd.wire.codecs import Bytes, decompress
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.dtypes import DTYPES, tensor_bytes
+from tensorherd.wire.rounding import narrowed, widened
 
 MAX_TENSOR_BYTES = 2**30
 
@@ -42,15 +44,27 @@ def from_bytes(data: Bytes, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     return (flat.clone() if memoryview(data).readonly else flat).view(kind).reshape(tuple(shape))
 
 
-def encode(tensor: torch.Tensor, compression: Compression, rate: float) -> Tensor:
-    dtype = dtype_name(tensor.dtype)
-    codec, payload = compression.apply(to_bytes(tensor), dtype, rate)
-    return Tensor(dtype=dtype, shape=tensor.shape, codec=codec, data=payload)
+def encode(tensor: torch.Tensor, compression: Compression, rate: float, rounding: str = "exact") -> Tensor:
+    """`rounding` applies to floats that it would make smaller."""
+    message = Tensor(shape=tensor.shape)
+    if rounding != "exact" and tensor.is_floating_point() and tensor.itemsize > (2 if rounding == "bf16" else 1):
+        message.rounded_from, (tensor, scales) = dtype_name(tensor.dtype), narrowed(tensor, rounding)
+        message.scales = b"" if scales is None else bytes(to_bytes(scales))
+    message.dtype = dtype_name(tensor.dtype)
+    message.codec, message.data = compression.apply(to_bytes(tensor), message.dtype, rate)
+    return message
 
 
 def decode(message: Tensor) -> torch.Tensor:
     size = tensor_bytes(message.dtype, message.shape)
-    if size > MAX_TENSOR_BYTES:
-        raise BadData(f"a tensor frame declares {size} bytes; the limit is {MAX_TENSOR_BYTES}")
+    if (most := max(size, tensor_bytes(message.rounded_from or message.dtype, message.shape))) > MAX_TENSOR_BYTES:
+        raise BadData(f"a tensor frame declares {most} bytes; the limit is {MAX_TENSOR_BYTES}")
     data = decompress(message.codec, message.data, DTYPES[message.dtype].width, size)
-    return from_bytes(data, message.dtype, message.shape)
+    tensor = from_bytes(data, message.dtype, message.shape)
+    if not message.rounded_from:
+        return tensor
+    groups, scales = -(-size // QUANTISED_GROUP), message.scales
+    if (message.dtype, len(scales)) not in (("bfloat16", 0), ("int8", 2 * groups)):
+        raise BadData("the scales of a rounded tensor do not fit it")
+    factors = from_bytes(scales, "bfloat16", (groups, 1)) if message.dtype == "int8" else None
+    return widened(tensor, factors, getattr(torch, message.rounded_from))

@@ -1,9 +1,18 @@
 """Hosts in network namespaces, on a bridge that exists only for them and for this process."""
 
+import contextlib
+import fcntl
 import os
 import secrets
+import select
 import shutil
+import struct
 import subprocess
+import threading
+import time
+from collections import deque
+
+_TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
 
 
 def _run(command, stdin=None):
@@ -81,6 +90,36 @@ class Network:
         bucket = f"root tbf rate {megabits}mbit burst 256kb latency 50ms"
         _run(f"tc qdisc replace dev {self._name(host)} {bucket}")
         _run(f"tc -n {self._name(host)} qdisc replace dev eth0 {bucket}")
+
+    @contextlib.contextmanager
+    def delayed(self, host, seconds):
+        """Hold each of the host's frames for so long, in both directions. It needs no netem; shape it afterwards."""
+        name, taps, stopping = self._name(host), [], threading.Event()
+        _run(f"ip link delete {name}")
+        for each in (name, f"{name}t"):
+            taps.append(os.open("/dev/net/tun", os.O_RDWR))
+            fcntl.ioctl(taps[-1], _TUNSETIFF, struct.pack("16sH", each.encode(), _TAP_WITHOUT_HEADER))
+        _run(f"ip link set {name} master {self._tag} up")
+        _run(f"ip link set {name}t netns {name} name eth0")
+        _run(f"ip -n {name} address add {self.address(host)}/24 dev eth0")
+        _run(f"ip -n {name} link set eth0 up")
+
+        def relay():
+            held = deque()
+            while not stopping.is_set():
+                for tap in select.select(taps, [], [], max(held[0][0] - time.monotonic(), 0) if held else 0.1)[0]:
+                    held.append((time.monotonic() + seconds, taps[tap == taps[0]], os.read(tap, 2**16)))
+                while held and held[0][0] <= time.monotonic():
+                    os.write(*held.popleft()[1:])
+
+        (thread := threading.Thread(target=relay, daemon=True)).start()
+        try:
+            yield
+        finally:
+            stopping.set()
+            thread.join()
+            for tap in taps:
+                os.close(tap)
 
     def _name(self, host):
         return f"{self._tag}-{host}"

@@ -42,6 +42,8 @@ class Run:
     """The stage's tensor ranks."""
     last_only: bool = False
     """Only the last token's logits are wanted."""
+    products: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
+    """Takes the place of each linear module's product."""
     cache: Any = None
     """The one that the model has handed to its layers."""
     layer: int = 0

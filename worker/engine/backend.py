@@ -1,8 +1,8 @@
 """What differs between devices: how a matrix is kept and multiplied, and how the KV cache is."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -13,6 +13,8 @@ ROW_BLOCK = 32
 """A matrix is filled from multiples of this."""
 Take = Callable[[tuple[int, ...], torch.dtype], torch.Tensor]
 """Gives zeroed memory."""
+Recorder = Callable[[Callable[[], Any], Sequence[torch.Tensor]], Callable[[], Any]]
+"""From a step and the tensors that it reads, makes what repeats it. It raises `Unrecordable` if it cannot."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,13 @@ class Matrix(Protocol):
         """As an embedding: [...] to [..., inputs]."""
 
 
+class Routed(Protocol):
+    def __call__(
+        self, x: torch.Tensor, chosen: torch.Tensor, biases: torch.Tensor | None, live: torch.Tensor | None
+    ) -> torch.Tensor:
+        """By the experts in chosen [tokens, choices]: x [tokens, (choices,) inputs] to [tokens, choices, outputs]."""
+
+
 class Pages(Protocol):
     """The KV cache of one attention call."""
 
@@ -56,10 +65,14 @@ class Pages(Protocol):
 class Backend(Protocol):
     device: torch.device
     dtype: torch.dtype
-    records: bool
-    """Whether steps are recorded and replayed."""
+
+    def recorder(self) -> Recorder | None:
+        """For one stage, once that has its pages. Without one, each step runs the model's Python."""
 
     def matrix(self, outputs: int, inputs: int, form: Form, take: Take | None = None) -> Matrix:
         """An empty one for weights of that form, in the device's memory or in what `take` gives."""
+
+    def routed(self, experts: Sequence[Matrix]) -> Routed | None:
+        """What multiplies by all of them in one call, if the backend has that."""
 
     def pages(self, shape: AttentionShape, count: int) -> Pages: ...

@@ -1,6 +1,6 @@
-"""Any device and precision, through torch's own operations: CUDA, MPS, and 16-bit arithmetic on a CPU."""
+"""Any device and precision, through torch's own operations: MPS, and 16-bit arithmetic on a CPU."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from tensorherd.specs import GATHERED_TOKENS, PAGE_TOKENS, WIDENED_VALUES
-from tensorherd.worker.engine.backend import AttentionShape, Take
+from tensorherd.worker.engine.backend import AttentionShape, Matrix, Recorder, Routed, Take
 from tensorherd.worker.engine.batch import Batch
 from tensorherd.worker.engine.quantising import Form, Quantised, paired, unpaired
 
@@ -82,7 +82,7 @@ def _token_groups(batch: Batch) -> Iterator[torch.Tensor]:
 
 
 def _slots(batch: Batch, window: int, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
-    pages = batch.table(window)[batch.segment_of[tokens], positions // PAGE_TOKENS]
+    pages = batch.host.table_for(window)[batch.host.segment_of[tokens], positions // PAGE_TOKENS]
     return pages * PAGE_TOKENS + positions % PAGE_TOKENS
 
 
@@ -90,14 +90,14 @@ def _layout(batch: Batch, window: int, device: torch.device) -> tuple[torch.Tens
     """Where the new keys go, and who attends to what."""
     groups = []
     for tokens in _token_groups(batch):
-        queries = batch.positions[tokens]
+        queries = batch.host.positions[tokens]
         first = (queries[:, :1] + 1 - window).clamp(min=0) if window else torch.zeros_like(queries[:, :1])
         keys = first + torch.arange(int((queries[:, -1:] - first).max()) + 1)
         distance = queries[:, :, None] - keys[:, None, :]
         visible = (distance >= 0) & (distance < window) if window else distance >= 0
         slots = _slots(batch, window, tokens[:, :1], torch.minimum(keys, queries[:, -1:]))
         groups.append(_Group(tokens.to(device), slots.to(device), visible[:, None, None].to(device)))
-    return _slots(batch, window, torch.arange(batch.tokens), batch.positions[: batch.tokens]).to(device), groups
+    return _slots(batch, window, torch.arange(batch.tokens), batch.host.positions[: batch.tokens]).to(device), groups
 
 
 class TorchPages:
@@ -137,16 +137,20 @@ class TorchPages:
 
 
 class TorchBackend:
-    records = False
-
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
 
     def matrix(self, outputs: int, inputs: int, form: Form, take: Take | None = None) -> TorchMatrix:
         return TorchMatrix(outputs, inputs, form, self.dtype, take or self._take)
 
+    def routed(self, experts: Sequence[Matrix]) -> Routed | None:
+        return None
+
     def pages(self, shape: AttentionShape, count: int) -> TorchPages:
         return TorchPages(shape, count, self.device, self.dtype)
+
+    def recorder(self) -> Recorder | None:
+        return None
 
     def _take(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.device)

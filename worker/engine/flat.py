@@ -14,7 +14,6 @@ from tensorherd.worker.engine.attention import Run, current_run
 from tensorherd.worker.engine.backend import Backend
 from tensorherd.worker.engine.batch import Batch, Limits
 from tensorherd.worker.engine.relay import Left, Relay, Tensors
-from tensorherd.worker.engine.replay import Replay, Workspace
 from tensorherd.worker.engine.survey import Survey, resized
 from tensorherd.worker.engine.tape import Unrecordable
 
@@ -24,7 +23,7 @@ log = logging.getLogger(__name__)
 class Flat:
     def __init__(self, survey: Survey, layers: range, backend: Backend, limits: Limits) -> None:
         self._survey, self._model, self._layers = survey, survey.model, layers
-        self._limits, self._batch = limits, Batch(limits)
+        self._limits, self._batch = limits, Batch(limits, backend.device)
         self._pages = {
             at: [backend.pages(each, limits.pool(windowed=bool(each.window))) for each in survey.attention[at]]
             for at in layers
@@ -35,17 +34,15 @@ class Flat:
             for name, each in survey.carried.items()
             if layers.start in each.layers
         }
-        self._replays: dict[int, Replay] | None = {} if backend.records else None
-        self._workspace = Workspace()
+        self._record, self._replays = backend.recorder(), dict[int, Callable[[], Any]]()
 
     @property
     def is_recorded(self) -> bool:
-        return self._replays is not None
+        return self._record is not None
 
     @property
     def step_sizes(self) -> list[int]:
-        """Largest first, since the first to be recorded sizes the workspace."""
-        return sorted({self._padded(tokens) for tokens in range(1, self._limits.step_tokens + 1)}, reverse=True)
+        return sorted({self._padded(tokens) for tokens in range(1, self._limits.step_tokens + 1)})
 
     def warm_up(self, size: int) -> None:
         """Record steps of one size before a caller has to wait for that."""
@@ -58,7 +55,7 @@ class Flat:
         replay = self._replay(self._padded(batch.tokens))
         batch.size = self._padded(batch.tokens) if replay else batch.tokens
         for name, buffer in self._input_views().items():
-            buffer.narrow(carried[name].token_axis, 0, batch.tokens).copy_(incoming[name])
+            buffer.narrow(carried[name].token_axis, 0, batch.tokens).copy_(incoming[name], non_blocking=True)
         outputs: Tensors = self._within_run(replay or self._forward, group)
         if "logits" in outputs:
             return {"logits": outputs["logits"][: batch.samples]}
@@ -68,16 +65,16 @@ class Flat:
         """Products and attention skip the padding, so a few sizes serve every step."""
         return min(1 << (tokens - 1).bit_length(), self._limits.step_tokens)
 
-    def _replay(self, size: int) -> Replay | None:
-        if self._replays is not None and size not in self._replays:
+    def _replay(self, size: int) -> Callable[[], Any] | None:
+        if self._record and size not in self._replays:
             self._batch.size = size
-            inputs = [*self._batch.buffers, *self._inputs.values()]
+            inputs = [self._batch.placed.memory, *self._inputs.values()]
             try:
-                self._replays[size] = self._within_run(lambda: Replay(self._forward, inputs, self._workspace))
+                self._replays[size] = self._within_run(functools.partial(self._record, self._forward, inputs))
             except Unrecordable as reason:
                 log.debug("steps cannot be recorded, because of %s", reason)
-                self._replays = None
-        return None if self._replays is None else self._replays[size]
+                self._record, self._replays = None, {}
+        return self._replays.get(size)
 
     def _within_run(self, function: Callable[[], Any], group: Group | None = None) -> Any:
         model, resize = self._model, functools.partial(resized, tokens=self._batch.size)

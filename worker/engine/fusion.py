@@ -1,12 +1,15 @@
 """Replaces patterns on a tape with kernels. It matches the arithmetic, so it knows no model's name."""
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 
 from tensorherd.worker.engine.kernels import elementwise
+from tensorherd.worker.engine.kernels.elementwise import Operator
 from tensorherd.worker.engine.tape import Buffer, Kind, Operation, View
 from tensorherd.worker.engine.trees import leaves
 
@@ -28,10 +31,10 @@ class _Flow:
     def __init__(self, operations: Sequence[Operation]) -> None:
         self._makers = {each.results[0]: each for each in operations if each.kind is Kind.TORCH}
 
-    def operands(self, value: Any, function: Any) -> tuple[Any, ...]:
+    def operands(self, value: Any, function: Any, **options: Any) -> tuple[Any, ...]:
         """The arguments of the call to `function` that made `value`."""
         maker = self._makers.get(value) if isinstance(value, View) else None
-        if maker is None or maker.function is not function or maker.kwargs:
+        if maker is None or maker.function is not function or maker.kwargs != options:
             raise _NoMatch
         _require(all(view.buffer.writes <= 1 and view.dtype == torch.float32 for view in maker.views))
         return maker.args
@@ -48,6 +51,51 @@ def _require_alike(out: View, *operands: Any) -> None:
     _require(all(_strides(each) == _strides(out) and each.shape == out.shape for each in operands))
 
 
+def _combined(out: View, operator: Operator, *operands: Any) -> tuple[Any, ...]:
+    """The halves of a fused gate and its input are not dense, but their rows are evenly apart."""
+    for each in operands:
+        _require(isinstance(each, View) and each.shape == out.shape and out.shape)
+        if each.strides != out.strides:
+            for view in (each, out):
+                rows = _strides(replace(view, shape=view.shape[:-1], strides=view.strides[:-1]))
+                _require(view.strides[-1] == 1 and all(a[1] == math.prod(b) for a, b in itertools.pairwise(rows)))
+    return elementwise.encode_combine, operator, *operands
+
+
+def _is_vector(value: Any, out: View) -> bool:
+    constant = isinstance(value, torch.Tensor) and value.dtype == torch.float32
+    return constant and value.is_contiguous() and value.shape == out.shape[-1:] and out.strides[-1] == 1
+
+
+def _layer_norm(flow: _Flow, out: View) -> tuple[Any, ...]:
+    x, _, weight, bias, epsilon = flow.operands(out, aten.native_layer_norm.default)
+    _require(_is_vector(weight, out) and _is_vector(bias, out))
+    _require_alike(out, x)
+    return elementwise.encode_norm, x, weight, epsilon, bias
+
+
+def _gelu(flow: _Flow, out: View) -> tuple[Any, ...]:
+    (x,) = flow.operands(out, aten.gelu.default, approximate="tanh")
+    return _combined(out, Operator.GELU, x, x)
+
+
+def _spelt_gelu(flow: _Flow, out: View) -> tuple[Any, ...]:
+    def scaled(value: Any, function: Any, constant: float) -> Any:
+        operand, number = flow.operands(value, function)
+        _require(isinstance(number, float) and math.isclose(number, constant))
+        return operand
+
+    half, raised = flow.operands(out, aten.mul.Tensor)
+    x, (inner,) = (
+        scaled(half, aten.mul.Tensor, 0.5),
+        flow.operands(scaled(raised, aten.add.Tensor, 1), aten.tanh.default),
+    )
+    same, term = flow.operands(scaled(inner, aten.mul.Tensor, math.sqrt(2 / math.pi)), aten.add.Tensor)
+    cubed = scaled(scaled(term, aten.mul.Tensor, 0.044715), aten.pow.Tensor_Scalar, 3)
+    _require(all(isinstance(each, View) and each == x for each in (x, same, cubed)))
+    return _combined(out, Operator.GELU, x, x)
+
+
 def _rms_norm(flow: _Flow, out: View) -> tuple[Any, ...]:
     weight, normed = sorted(flow.operands(out, aten.mul.Tensor), key=lambda each: isinstance(each, View))
     x, scale = flow.operands(normed, aten.mul.Tensor)
@@ -55,10 +103,9 @@ def _rms_norm(flow: _Flow, out: View) -> tuple[Any, ...]:
     squares, *reduction = flow.operands(variance, aten.mean.dim)
     _require(isinstance(x, View) and flow.operands(squares, aten.pow.Tensor_Scalar) == (x, 2))
     _require(reduction == [[-1], True] and isinstance(epsilon, float))
-    _require(isinstance(weight, torch.Tensor) and weight.dtype == torch.float32 and weight.is_contiguous())
-    _require(weight.shape == out.shape[-1:] and out.strides[-1] == 1)
+    _require(_is_vector(weight, out))
     _require_alike(out, x)
-    return elementwise.encode_rms_norm, x, weight, epsilon
+    return elementwise.encode_norm, x, weight, epsilon
 
 
 def _rotate(flow: _Flow, out: View) -> tuple[Any, ...]:
@@ -79,17 +126,18 @@ def _rotate(flow: _Flow, out: View) -> tuple[Any, ...]:
 def _gated_silu(flow: _Flow, out: View) -> tuple[Any, ...]:
     activated, x = flow.operands(out, aten.mul.Tensor)
     (gate,) = flow.operands(activated, aten.silu.default)
-    _require_alike(out, gate, x)
-    return elementwise.encode_gated_silu, gate, x
+    return _combined(out, Operator.GATED_SILU, gate, x)
 
 
 def _add(flow: _Flow, out: View) -> tuple[Any, ...]:
-    left, right = flow.operands(out, aten.add.Tensor)
-    _require_alike(out, left, right)
-    return elementwise.encode_add, left, right
+    return _combined(out, Operator.ADD, *flow.operands(out, aten.add.Tensor))
 
 
-_PATTERNS: tuple[Callable[[_Flow, View], tuple[Any, ...]], ...] = (_rms_norm, _rotate, _gated_silu, _add)
+def _multiply(flow: _Flow, out: View) -> tuple[Any, ...]:
+    return _combined(out, Operator.MULTIPLY, *flow.operands(out, aten.mul.Tensor))
+
+
+_PATTERNS = (_rms_norm, _layer_norm, _rotate, _gated_silu, _gelu, _spelt_gelu, _add, _multiply)
 
 
 def _fused(flow: _Flow, operation: Operation) -> Operation:

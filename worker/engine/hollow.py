@@ -134,7 +134,7 @@ class HollowModel:
         """`mask` is [1, batch.size] of ones, which stops transformers from looking for packed sequences."""
         assert run.batch
         ids, positions = (
-            each[None, : run.batch.size].to(self.device) for each in (run.batch.token_ids, run.batch.positions)
+            each[None, : run.batch.size] for each in (run.batch.placed.token_ids, run.batch.placed.positions)
         )
         output = self.module(
             input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False, return_dict=True

@@ -131,6 +131,7 @@ class Loader:
                 continue
             experts = len(model.expected[name]) if model.expected[name].ndim == 3 else 1
             slot.matrices = made[key] = [self._matrix(name, slot, form) for _ in range(experts)]
+            slot.routed = self._backend.routed(slot.matrices) if experts > 1 else None
             step = max(BLOCK_VALUES // slot.inputs // ROW_BLOCK, 1) * ROW_BLOCK
             for (expert, matrix), first in itertools.product(enumerate(slot.matrices), range(0, slot.width, step)):
                 yield _Block(target, expert, slot, matrix, form, first, _runs(slot.rows, first, first + step))

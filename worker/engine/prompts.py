@@ -47,7 +47,7 @@ class Generation(Sequence):
         piece = Piece(text=text, token_ids=[token], logprobs=[logprob] if self.sampling.logprobs else [])
         if ended or full or self.transcript.stopped:
             piece.finish_reason = "stop" if ended or self.transcript.stopped else "length"
-            piece.prompt_tokens = self.prompt_length
+            piece.prompt_tokens, piece.cached_tokens = self.prompt_length, self.cached
         return piece
 
 
@@ -109,7 +109,9 @@ class Prompts:
         )
         ends = frozenset() if asked.ignore_eos else self._end_tokens
         rules = rules_for(self._config, len(tokens), sorted(self._end_tokens), own_start=own_start)
-        generation = Generation(tokens, len(tokens), sampling, transcript, ends, inputs=inputs, rules=rules)
+        generation = Generation(
+            tokens, len(tokens), sampling, transcript, ends, inputs=inputs, rules=rules, caller=request.caller
+        )
         for token in answered:  # The transcript then holds back just what it did before.
             generation.tokens.append(token)
             if generation.piece(token, 0).finish_reason:

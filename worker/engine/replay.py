@@ -14,6 +14,7 @@ from tensorherd.worker.engine.tape import Buffer, Kind, Operation, View, record
 from tensorherd.worker.engine.trees import leaves, mapped
 
 ALIGNMENT = 64
+SPARE, MOST_SPARE_BYTES = 256, 2**30
 
 
 class Workspace:
@@ -23,8 +24,9 @@ class Workspace:
         self._memory = reserve(ALIGNMENT)
 
     def at_least(self, size: int) -> torch.Tensor:
+        """Only what is touched is resident, so it leaves room for the larger steps that are recorded later."""
         if size > len(self._memory):
-            self._memory = reserve(size)
+            self._memory = reserve(max(size, min(size * SPARE, MOST_SPARE_BYTES)))
         return self._memory
 
 

@@ -28,7 +28,8 @@ class _ByLength:
         if not recorded(position_ids):
             self._like = (both := self._angles(x, position_ids, others))[:, :, :1]
             return tuple(both)
-        out = torch.empty((*self._like.shape[:2], position_ids.shape[1], self._like.shape[3]), dtype=self._like.dtype)
+        shape = (*self._like.shape[:2], position_ids.shape[1], self._like.shape[3])
+        out = torch.empty(shape, dtype=self._like.dtype, device=x.device)
         return tuple(opaque(lambda to, *args: to.copy_(self._angles(*args)), out, x, position_ids, others))
 
     def _angles(self, x: torch.Tensor, positions: torch.Tensor, others: tuple[Any, ...]) -> torch.Tensor:
@@ -37,9 +38,7 @@ class _ByLength:
         assert batch
         short = torch.stack(self._forward(x, positions.clamp(max=self._switch - 1), *others))
         long = torch.stack(self._forward(x, torch.nn.functional.pad(positions, (0, 1), value=self._switch), *others))
-        return torch.where(
-            batch.lengths[: positions.shape[1], None].to(x.device) > self._switch, long[:, :, :-1], short
-        )
+        return torch.where(batch.placed.lengths[: positions.shape[1], None] > self._switch, long[:, :, :-1], short)
 
 
 def separate_lengths(model: Any) -> int:

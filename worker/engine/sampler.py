@@ -33,14 +33,29 @@ def _race(weights: Any, floor: Any, seed: Any, position: Any) -> int:
     state = _mix(_mix(np.uint64(seed), 0), position)
     winner, best = 0, 0.0
     for token in range(len(weights)):
-        if weights[token] >= floor:
-            uniform = (np.float64(_mix(state, token) >> np.uint64(12)) + 0.5) * 2.0**-52
-            # The time is at least `uniform`, which spares nearly every logarithm.
-            if weights[token] > best * uniform:
-                speed = weights[token] / -math.log1p(-uniform)
-                if speed > best:
-                    winner, best = token, speed
+        uniform = (np.float64(np.int64(_mix(state, token) >> np.uint64(12))) + 0.5) * 2.0**-52
+        # The time is at least `uniform`, which spares nearly every logarithm.
+        if weights[token] > best * uniform and weights[token] >= floor:
+            speed = weights[token] / -math.log1p(-uniform)
+            if speed > best:
+                winner, best = token, speed
     return winner
+
+
+@numba.njit("float32[::1](float32[::1], float64, float64[::1])", cache=True, nogil=True)  # type: ignore[untyped-decorator]
+def _borderline(weights: Any, share: float, missing: Any) -> Any:
+    """Of weights from 0 to 1, the few among which the heaviest come to `share` of all; and what those must add."""
+    bins, masses = weights.view(np.int32), np.zeros(2**11)
+    for token in range(len(weights)):
+        masses[bins[token] >> 19 & 2047] += weights[token]
+    missing[0], border, lowest = share * masses.sum(), len(masses) - 1, np.flatnonzero(masses)[0]
+    while border > lowest and masses[border] < missing[0]:
+        missing[0], border = missing[0] - masses[border], border - 1
+    found, count = np.empty_like(weights), 0
+    for token in range(len(weights)):
+        found[count] = weights[token]
+        count += bins[token] >> 19 == border
+    return found[:count]
 
 
 class Sampler:
@@ -52,6 +67,11 @@ class Sampler:
         self._rules = list(setup.rules)
         self._tokens = [*setup.prompt, *setup.answer]
         self._seen, self._answered = {*setup.prompt, *setup.answer}, Counter(setup.answer)
+
+    @property
+    def is_plain(self) -> bool:
+        """It needs nothing but the place of the largest logit."""
+        return not (self._sampling.temperature or self._sampling.logprobs or self._penalises or self._rules)
 
     def sample(self, logits: Floats, position: int) -> tuple[int, float]:
         """Return the token for `position`, and its logprob if that was asked for."""
@@ -97,9 +117,7 @@ class Sampler:
             kept = np.partition(weights, -sampling.top_k)[-sampling.top_k :]
             floor = kept[0]
         if 0 < sampling.top_p < 1:
-            total = kept.sum(dtype=np.float64)
-            # All the tokens below this, together, weigh less than what top-p leaves out.
-            ranked = np.sort(kept[kept >= min((1 - sampling.top_p) * total / len(kept), 1)])[::-1]
-            reached = np.searchsorted(ranked.cumsum(dtype=np.float64), sampling.top_p * total)
+            ranked = np.sort(_borderline(kept, sampling.top_p, missing := np.zeros(1)))[::-1]
+            reached = np.searchsorted(ranked.cumsum(dtype=np.float64), missing[0])
             floor = ranked[min(int(reached), len(ranked) - 1)]
         return int(_race(weights, max(floor, np.float32(sampling.min_p)), sampling.seed, position))

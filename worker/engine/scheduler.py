@@ -1,20 +1,24 @@
 """Decides what each step holds, and allots KV pages for every stage at once. It has no tensors, clock or I/O."""
 
+import hashlib
 import itertools
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorherd.sampling import has_penalty
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sampling import reads_history
 from tensorherd.v1.inference_pb2 import Sampling
 from tensorherd.v1.node_pb2 import Usage
 from tensorherd.v1.shard_pb2 import Rule, Step
 from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.guessing import Odds, Pace, Trail
+from tensorherd.worker.engine.seats import Seat, Seats
 
 SMALLEST_CHUNK = 32
 """Prompts are spread over the steps in flight, but a smaller chunk would not pay for its sweep over the weights."""
+FULL_SWEEPS = 3
+"""A step whose arithmetic takes this many times as long as its sweep gains little by being larger."""
 
 
 @dataclass(eq=False)
@@ -26,48 +30,49 @@ class Sequence:
     inputs: Mapping[str, Any] = field(default_factory=dict, kw_only=True)
     """Tensors that it brings besides its tokens."""
     rules: list[Rule] = field(default_factory=list, kw_only=True)
+    caller: str = field(default="", kw_only=True)
+    """Callers share no pages, or the time of an answer would tell one what another has asked."""
+    cached: int = field(default=0, kw_only=True)
+    """Tokens of the prompt that were found in the cache."""
 
 
 @dataclass(eq=False)
-class _Seat:
-    """What a sequence holds while it runs."""
+class _Turn:
+    """Of a sequence that runs."""
 
     slot: int
-    pages: list[int] = field(default_factory=list)
-    ring: list[int] = field(default_factory=list)
-    """The pages of the layers with a sliding window."""
-    sent: int = 0
-    """Tokens that steps have carried."""
+    seat: Seat
     decoding: bool = False
-    turn: int = 0
+    number: int = 0
+    trail: Trail = field(default_factory=Trail)
+
+
+@dataclass(frozen=True)
+class _Flight:
+    tokens: int
+    sampled: list[tuple[Sequence, _Turn, list[int]]]
+    """Each with its guesses."""
 
 
 class Scheduler:
-    """Stages take steps in order, so a freed page may be reused at once, even while a step has it in flight."""
-
-    def __init__(self, limits: Limits, stages: int) -> None:
-        self._limits, self._stages = limits, stages
+    def __init__(self, limits: Limits, stages: int, *, prefix_cache: bool = False, speculation: bool = False) -> None:
+        self._prefix_cache, self._speculation = prefix_cache, speculation
         self._waiting: deque[Sequence] = deque()
-        self._running: dict[Sequence, _Seat] = {}
+        self._running: dict[Sequence, _Turn] = {}
         """Oldest first."""
-        # Popped from the end, so that the same few pages are touched again and the rest never become resident.
-        self._free_pages = list(reversed(range(limits.pages)))
-        self._free_ring = list(reversed(range(limits.pool(windowed=True))))
         self._dropped: set[int] = set()
         self._free_slots = list(reversed(range(limits.max_batch)))
-        self._in_flight: deque[list[tuple[Sequence, _Seat]]] = deque()
-        self._turns = itertools.count(1)
-        self._preemptions = 0
+        self._in_flight: deque[_Flight] = deque()
+        self._turns, self._odds, self._counts = itertools.count(1), Odds(), Usage()
+        self.rearrange(limits, stages)
 
     @property
     def usage(self) -> Usage:
-        return Usage(
-            running=len(self._running),
-            waiting=len(self._waiting),
-            kv_pages=self._limits.pages,
-            kv_pages_used=self._limits.pages - len(self._free_pages),
-            preemptions=self._preemptions,
-        )
+        pages = self._limits.pages
+        usage = Usage(running=len(self._running), waiting=len(self._waiting), kv_pages=pages)
+        usage.kv_pages_used = pages - self._seats.free
+        usage.MergeFrom(self._counts)
+        return usage
 
     def add(self, sequence: Sequence) -> None:
         self._waiting.append(sequence)
@@ -83,117 +88,150 @@ class Scheduler:
         self._in_flight.clear()
         for sequence in reversed(list(self._running)):
             self._requeue(sequence)
+        self._seats = Seats(self._limits)
 
     def rearrange(self, limits: Limits, stages: int) -> None:
         """The ring has other stages now, which may have fewer pages."""
+        self._limits, self._stages, self._pace = limits, stages, Pace()
         self.reset()
-        self._limits, self._stages, self._free_pages = limits, stages, list(reversed(range(limits.pages)))
-        self._free_ring = list(reversed(range(limits.pool(windowed=True))))
 
     def starting(self, step: Step) -> Iterator[tuple[int, Mapping[str, Any]]]:
         """The slots and the inputs of the sequences that begin in the latest step."""
         slots = {segment.slot for segment in step.segments if segment.apart and not segment.start}
-        return ((seat.slot, sequence.inputs) for sequence, seat in self._running.items() if seat.slot in slots)
+        return ((turn.slot, sequence.inputs) for sequence, turn in self._running.items() if turn.slot in slots)
 
     def next_step(self) -> Step | None:
-        if len(self._in_flight) >= self._stages:
+        if len(self._in_flight) > self._stages:
             return None
         self._grow()
         self._admit()
         step, sampled = Step(), []
-        for sequence, count in list(self._choose()):
-            seat = self._running[sequence]
-            start, seat.sent, seat.turn = seat.sent, seat.sent + count, next(self._turns)
-            segment = step.segments.add(slot=seat.slot, start=start, count=count, pages=seat.pages[: _pages(seat.sent)])
-            segment.window_pages.extend(seat.ring)
+        for sequence, count, guesses in self._choose():
+            turn = self._running[sequence]
+            start, turn.number = turn.seat.sent, next(self._turns)
+            pages, window = self._seats.send(turn.seat, count + len(guesses))
+            self._seats.publish(turn.seat, sequence.tokens)
+            segment = step.segments.add(slot=turn.slot, start=start, pages=pages, window_pages=window)
+            segment.count, segment.guesses = count + len(guesses), len(guesses)
             segment.length, segment.apart = len(sequence.tokens), bool(sequence.inputs)
-            step.token_ids.extend(sequence.tokens[start : seat.sent])
-            if seat.sent == len(sequence.tokens):
-                if not seat.decoding:
+            step.token_ids.extend(sequence.tokens[start : start + count] + guesses)
+            if start + count == len(sequence.tokens):
+                if not turn.decoding:
                     segment.setup.sampling.CopyFrom(sequence.sampling)
                     segment.setup.rules.extend(sequence.rules)
-                    if has_penalty(sequence.sampling) or any(rule.after or rule.repeating for rule in sequence.rules):
+                    if reads_history(sequence.sampling, sequence.rules):
                         segment.setup.prompt.extend(sequence.tokens[: sequence.prompt_length])
                         segment.setup.answer.extend(sequence.tokens[sequence.prompt_length :])
-                segment.sample = seat.decoding = True
-                sampled.append((sequence, seat))
+                segment.sample = turn.decoding = True
+                sampled.append((sequence, turn, guesses))
         if not step.segments:
             return None
         step.dropped.extend(self._dropped)
         self._dropped.clear()
-        self._in_flight.append(sampled)
+        self._in_flight.append(_Flight(len(step.token_ids), sampled))
         return step
 
-    def complete(self, result: Step) -> list[tuple[Sequence, int]]:
-        """Take the result of the oldest step in flight. Return each sequence that grew, with its place in that."""
-        grown = []
-        for at, ((sequence, seat), token) in enumerate(zip(self._in_flight.popleft(), result.sampled, strict=True)):
-            if self._running.get(sequence) is seat:
-                sequence.tokens.append(token)
-                grown.append((sequence, at))
-        return grown
+    def complete(self, result: Step) -> Iterator[tuple[Sequence, int]]:
+        """Take the result of the oldest step in flight. Yield each sequence as it grows, and its token's place."""
+        flight, tokens = self._in_flight.popleft(), enumerate(result.sampled)
+        self._pace.note(flight.tokens, result.seconds)
+        for sequence, turn, guesses in flight.sampled:
+            self._counts.guessed_tokens += len(guesses)
+            turn.seat.sent -= len(guesses)
+            for guess in (*guesses, None):
+                at, token = next(tokens)
+                if self._running.get(sequence) is turn:
+                    sequence.tokens.append(token)
+                    turn.seat.sent += token == guess
+                    if guesses:
+                        self._follow(sequence)
+                    yield sequence, at
+                if token != guess:
+                    break
+                self._counts.accepted_tokens += 1
 
     def _grow(self) -> None:
         """Find a page for each new token. The youngest sequence gives way, so the oldest always goes on."""
-        for sequence, seat in list(self._running.items()):
-            if (
-                seat.decoding
-                and seat.sent == self._limits.rope_switch < len(sequence.tokens)
-                and sequence in self._running
-            ):
+        for sequence, turn in list(self._running.items()):
+            crosses = turn.decoding and turn.seat.sent == self._limits.rope_switch < len(sequence.tokens)
+            if crosses and sequence in self._running:
                 self._requeue(sequence)  # Its cache was made with the angles of a short sequence.
-            while sequence in self._running and not self._take_pages(sequence, seat, 0):
+            while sequence in self._running and not self._seats.grow(turn.seat, len(sequence.tokens)):
                 self._requeue(next(reversed(self._running)))
-                self._preemptions += 1
+                self._counts.preemptions += 1
 
     def _admit(self) -> None:
         # A page to spare for each that runs, or the newcomer would be preempted at once.
         while self._waiting and self._free_slots:
-            if not self._take_pages(self._waiting[0], seat := _Seat(self._free_slots[-1]), len(self._running)):
+            sequence = self._waiting[0]
+            is_long = 0 < self._limits.rope_switch < len(sequence.tokens)
+            shares = self._prefix_cache and self._limits.rewinds and not sequence.inputs
+            seat = Seat(hashlib.sha256(f"{is_long} {sequence.caller}".encode()).digest() if shares else None)
+            if not self._seats.admit(seat, sequence.tokens, len(self._running)):
                 return
-            self._running[self._waiting.popleft()] = seat
-            self._free_slots.pop()
+            self._running[self._waiting.popleft()] = _Turn(self._free_slots.pop(), seat)
+            self._note_cached(sequence, seat.sent)
 
-    def _take_pages(self, sequence: Sequence, seat: _Seat, spare: int) -> bool:
-        needed = _pages(len(sequence.tokens))
-        if needed == len(seat.pages):
-            return True
-        pools = [
-            (seat.pages, self._free_pages, needed),
-            (seat.ring, self._free_ring, min(needed, self._limits.windowed[0])),
-        ]
-        if any(size > len(own) and size - len(own) + spare > len(free) for own, free, size in pools):
-            return False
-        for own, free, size in pools:
-            own.extend(free.pop() for _ in range(size - len(own)))
-        return True
-
-    def _choose(self) -> Iterator[tuple[Sequence, int]]:
+    def _choose(self) -> Iterator[tuple[Sequence, int, list[int]]]:
         """A step takes an even share of the work, so that all the steps in flight keep their stages equally busy."""
-        unsent = {sequence: len(sequence.tokens) - seat.sent for sequence, seat in self._running.items()}
-        decoding = [sequence for sequence, seat in self._running.items() if seat.decoding]
-        prompts = [sequence for sequence, seat in self._running.items() if not seat.decoding]
-        due = sorted(filter(unsent.__getitem__, decoding), key=lambda sequence: self._running[sequence].turn)
-        due = due[: min(-(-len(decoding) // self._stages), self._limits.step_tokens)]
-        yield from ((sequence, 1) for sequence in due)
-        share = max(-(-sum(unsent[sequence] for sequence in prompts) // self._stages), SMALLEST_CHUNK)
-        room = min(share, self._limits.step_tokens - len(due))
+        running, most, full = self._running, self._limits.step_tokens, FULL_SWEEPS * self._pace.balance
+        decoding = [sequence for sequence, turn in running.items() if turn.decoding]
+        prompts = [sequence for sequence, turn in running.items() if not turn.decoding]
+        unsent = sum(len(sequence.tokens) - running[sequence].seat.sent for sequence in prompts)
+        # One more than the stages can be on its way while they all compute.
+        steps = self._stages + ((len(decoding) or unsent) >= full * (self._stages + 1))
+        if len(self._in_flight) >= steps:
+            return
+        due = [sequence for sequence in decoding if running[sequence].seat.sent < len(sequence.tokens)]
+        due = sorted(due, key=lambda sequence: running[sequence].number)[: min(-(-len(decoding) // steps), most)]
+        guesses = self._guess(due) if not prompts and len(due) < full else {}
+        yield from ((sequence, 1, guesses.get(sequence, [])) for sequence in due)
+        room = min(max(-(-unsent // steps), SMALLEST_CHUNK), most - len(due))
+        if decoding and prompts:  # Their tokens wait for each chunk.
+            room = int(min(room, len(prompts) * max(full, SMALLEST_CHUNK)))
         for sequence in prompts:
-            if count := min(unsent[sequence], room):
-                room -= count
-                yield sequence, count
+            if room:
+                self._note_cached(sequence, self._seats.catch_up(seat := running[sequence].seat, sequence.tokens))
+                room -= (count := min(len(sequence.tokens) - seat.sent, room))
+                yield sequence, count, []
+
+    def _guess(self, due: list[Sequence]) -> dict[Sequence, list[int]]:
+        limits, found = self._limits, {}
+        if not (self._speculation and limits.rewinds) or any(sequence.inputs for sequence in due):
+            return {}
+        trails = [(self._follow(sequence), self._guessable(sequence)) for sequence in due]
+        counts = self._odds.deal(trails, limits.samples - len(due), self._pace)
+        for sequence, (trail, _), count in zip(due, trails, counts, strict=True):
+            if count and self._seats.grow(self._running[sequence].seat, len(sequence.tokens) + count):
+                found[sequence] = trail.ahead(sequence.tokens, count)
+        return found
+
+    def _follow(self, sequence: Sequence) -> Trail:
+        if outcome := (trail := self._running[sequence].trail).follow(sequence.tokens):
+            self._odds.learn(*outcome)
+        return trail
+
+    def _guessable(self, sequence: Sequence) -> int:
+        limits, length = self._limits, len(sequence.tokens)
+        last = (
+            min(sequence.prompt_length + (sequence.sampling.max_tokens or limits.max_context), limits.max_context) - 1
+        )
+        return (min(last, limits.rope_switch) if length <= limits.rope_switch else last) - length
+
+    def _note_cached(self, sequence: Sequence, tokens: int) -> None:
+        found = min(tokens, sequence.prompt_length - 1 - sequence.cached) * (
+            len(sequence.tokens) == sequence.prompt_length
+        )
+        sequence.cached += found
+        self._counts.cached_tokens += found
 
     def _requeue(self, sequence: Sequence) -> None:
         self._unseat(sequence)
         self._waiting.appendleft(sequence)
+        sequence.cached *= len(sequence.tokens) > sequence.prompt_length
 
     def _unseat(self, sequence: Sequence) -> None:
-        seat = self._running.pop(sequence)
-        self._free_slots.append(seat.slot)
-        self._free_pages.extend(reversed(seat.pages))
-        self._free_ring.extend(reversed(seat.ring))
-        self._dropped.add(seat.slot)
-
-
-def _pages(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+        turn = self._running.pop(sequence)
+        self._free_slots.append(turn.slot)
+        self._seats.vacate(turn.seat)
+        self._dropped.add(turn.slot)

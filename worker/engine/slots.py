@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from tensorherd.worker.engine.attention import current_run
-from tensorherd.worker.engine.backend import Matrix
+from tensorherd.worker.engine.backend import Matrix, Routed
 from tensorherd.worker.engine.tape import opaque
 
 
@@ -30,6 +30,7 @@ class Slot:
     columns: range = field(init=False)
     exchange: Exchange | None = None
     matrices: list[Matrix] | None = None
+    routed: Routed | None = None
 
     def __post_init__(self) -> None:
         self.rows, self.columns = (range(self.outputs),), range(self.inputs)

@@ -18,6 +18,7 @@ from tensorherd.weights.source import Source
 from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.backend import Backend
 from tensorherd.worker.engine.backend_cpu import CpuBackend
+from tensorherd.worker.engine.backend_cuda import CudaBackend
 from tensorherd.worker.engine.backend_torch import TorchBackend
 from tensorherd.worker.engine.batch import Limits
 from tensorherd.worker.engine.examples import Examples
@@ -37,12 +38,16 @@ JOB_INPUTS = "job input "
 def choose_backend(device: str, dtype: str) -> Backend:
     if (device, dtype) == ("cpu", "float32"):
         return CpuBackend()
-    return TorchBackend(torch.device(device), getattr(torch, dtype))
+    return (CudaBackend if device.startswith("cuda") else TorchBackend)(torch.device(device), getattr(torch, dtype))
 
 
 def inputs_prefix(slot: int) -> str:
     """Of a sequence's own tensors in a parcel. They go with its first segment."""
     return f"{slot} input "
+
+
+def is_input(name: str) -> bool:
+    return name.partition(" ")[2].startswith("input ")
 
 
 def prefixed(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
@@ -74,7 +79,12 @@ class Stage:
         self.limits = limits
         self.flat = None
         if self.model.is_flat:
-            self.limits = dataclasses.replace(limits, window=survey.window, rope_switch=self.model.rope_switch)
+            self.limits = dataclasses.replace(
+                limits,
+                window=survey.window,
+                rope_switch=self.model.rope_switch,
+                rewinds=not any(self.model.recurrences.values()),
+            )
             self.flat = Flat(survey, layers, backend, self.limits)
         self._passes, self._sequences = Passes(self.model), dict[int, Progress]()
 

@@ -77,7 +77,7 @@ class Survey:
     def survey_flat(self, wiring: Wiring | None = None) -> None:
         """Again after the model has been narrowed to a tensor rank's share."""
         model, wiring = self.model, wiring or Wiring({})
-        batch = Batch(Limits(FLAT_TOKENS, 1, FLAT_TOKENS, FLAT_TOKENS))
+        batch = Batch(Limits(FLAT_TOKENS, 1, FLAT_TOKENS, FLAT_TOKENS), model.device)
         batch.fill(Step(token_ids=[0] * FLAT_TOKENS, segments=[Segment(count=FLAT_TOKENS, pages=[0])]))
         with model.running(run := Run(wiring, batch)):
             wiring.follow(

@@ -5,7 +5,7 @@ matrix it returns zeros, so a model can be surveyed, and other stages' parts pas
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,18 +20,20 @@ from tensorherd.worker.engine.tape import opaque, recorded
 def _live(x: torch.Tensor, shape: Sequence[int]) -> torch.Tensor | None:
     """The count of tokens that are not padding, if `shape` is that of a recorded batch."""
     batch = current_run.get().batch
-    return batch.live if batch and recorded(x) and shape in ((1, batch.size), (batch.size,)) else None
+    return batch.placed.live if batch and recorded(x) and shape in ((1, batch.size), (batch.size,)) else None
 
 
 def _product(module: Any, x: torch.Tensor) -> torch.Tensor:
     slot: Slot = module.slot
+    if intercept := current_run.get().products:
+        return intercept(module, x)
     if not getattr(module, "is_head", False) or slot.matrices is None:
         return slot.multiply(x, module.bias, _live(x, x.shape[:-1]))
     run = current_run.get()
     if (batch := run.batch) is None:
         return slot.multiply(x[..., -1:, :] if run.last_only else x, module.bias, None)
-    rows = batch.sampled_rows[: batch.size if recorded(x) else max(batch.samples, 1)]
-    return slot.multiply(x.index_select(-2, rows.to(x.device)), module.bias, batch.live_samples)
+    rows = batch.placed.sampled[: batch.size if recorded(x) else max(batch.samples, 1)]
+    return slot.multiply(x.index_select(-2, rows), module.bias, batch.placed.samples)
 
 
 class _Linear(nn.Linear):
@@ -66,7 +68,7 @@ def _beneath(cls: type, plain: type, ours: type) -> type:
 
 
 class _Experts:
-    """The layout of transformers' experts interface. Routing depends on the data, so it is opaque to a tape."""
+    """The layout of transformers' experts interface. Unless the backend routes rows itself, it is opaque to a tape."""
 
     def __init__(self, module: Any) -> None:
         self._module = module
@@ -80,19 +82,34 @@ class _Experts:
         self._module.active_share = top_k_index.shape[-1] / len(self._module.down_proj)
         if (down := self.slots["down_proj"]).matrices is None:
             return torch.zeros_like(hidden_states)
-        out = torch.empty(hidden_states.shape, dtype=hidden_states.dtype, device=hidden_states.device)
-        opaque(self._mix, out, hidden_states, top_k_index, top_k_weights)
+        if all(slot.routed for slot in self.slots.values()):
+            live = _live(hidden_states, hidden_states.shape[:-1])
+            product = functools.partial(self._routed, chosen=top_k_index, live=live)
+            out = (self._apply(product, hidden_states, top_k_index) * top_k_weights[..., None]).sum(dim=1)
+        else:
+            out = torch.empty(hidden_states.shape, dtype=hidden_states.dtype, device=hidden_states.device)
+            opaque(self._mix, out, hidden_states, top_k_index, top_k_weights)
         return exchanged(down.exchange, out, down.outputs, _live(out, out.shape[:-1])) if down.exchange else out
 
-    def _mix(self, out: torch.Tensor, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> None:
-        module, live = self._module, batch.tokens if (batch := current_run.get().batch) else len(x)
-        experts, order = chosen[:live].flatten().sort(stable=True)
-        tokens, counts = order // chosen.shape[1], torch.bincount(experts).tolist()
-        hidden = self._each_expert(self._up_name, x[tokens], counts)
-        hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
-        hidden = self._each_expert("down_proj", hidden, counts)
+    def _apply(self, product: Callable[..., torch.Tensor], x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
+        module, hidden = self._module, product(self._up_name, x)
+        hidden = product("down_proj", module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden))
         if getattr(module, "has_post_expert_norm", False):
-            hidden = module._apply_post_expert_norm(hidden, experts)
+            return torch.as_tensor(module._apply_post_expert_norm(hidden.flatten(0, -2), experts.flatten())).view_as(
+                hidden
+            )
+        return hidden
+
+    def _routed(self, name: str, x: torch.Tensor, chosen: torch.Tensor, live: torch.Tensor | None) -> torch.Tensor:
+        routed = self.slots[name].routed
+        assert routed
+        return routed(x, chosen, getattr(self._module, f"{name}_bias", None), live)
+
+    def _mix(self, out: torch.Tensor, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> None:
+        live = batch.tokens if (batch := current_run.get().batch) else len(x)
+        experts, order = chosen[:live].flatten().sort(stable=True)
+        product = functools.partial(self._each_expert, counts=torch.bincount(experts).tolist())
+        hidden = self._apply(product, x[order // chosen.shape[1]], experts)
         mixed = hidden[order.argsort()].unflatten(0, (live, -1)) * weights[:live, :, None]
         out[:live], out[live:] = mixed.sum(dim=1), 0
 

@@ -57,7 +57,7 @@ def generate(stages: Sequence[Stage], cases: Sequence[Case], group: Group | None
     while step := steps.next_step():
         inputs = {k: v for slot, own in steps.starting(step) for k, v in prefixed(inputs_prefix(slot), own).items()}
         rows = _round(stages, step, inputs, group)["logits"]
-        grown = steps.complete(Step(sampled=[0] * len(rows)))
+        grown = list(steps.complete(Step(sampled=[0] * len(rows))))
         for (sequence, _), row in zip(grown, rows, strict=True):
             logits[sequence].append(row)
             sequence.tokens[-1] = given[sequence].tokens[len(sequence.tokens) - 1]

@@ -1,11 +1,11 @@
-"""The one thread on which a shard loads and computes, so that its event loop stays free for the network."""
+"""The threads on which a shard computes and encodes, so that its event loop stays free for the network."""
 
 import asyncio
+import functools
 import gc
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -13,48 +13,71 @@ from transformers import __version__ as transformers_version
 
 from tensorherd.collectives.distributed import DistributedGroup
 from tensorherd.collectives.group import Group
+from tensorherd.collectives.lanes import Ends, LaneGroup
 from tensorherd.collectives.meeting import Ended, Meeting
 from tensorherd.errors import UnsupportedModel
+from tensorherd.settings import WorkerSettings
 from tensorherd.specs import DeploymentSpec
 from tensorherd.units import Address
-from tensorherd.v1.link_pb2 import Parcel
+from tensorherd.v1.link_pb2 import Parcel, Tensor
 from tensorherd.v1.node_pb2 import Progress, ShardAssignment, Traffic
 from tensorherd.v1.shard_pb2 import Step
+from tensorherd.wire.certificates import holder_name
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import decode, encode
 from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.copies import Fetched, staged
 from tensorherd.worker.engine.examples import Examples
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.memory import give_back
 from tensorherd.worker.engine.metadata import read_config
 from tensorherd.worker.engine.paging import Pager
 from tensorherd.worker.engine.profile import profile
-from tensorherd.worker.engine.sampler import FAILED, Sampler
-from tensorherd.worker.engine.stage import Stage, choose_backend
+from tensorherd.worker.engine.relay import Tensors
+from tensorherd.worker.engine.stage import Stage, choose_backend, is_input
+from tensorherd.worker.identity import IdentityFile
+from tensorherd.worker.shard.picking import Picker
 from tensorherd.worker.shard.reader import Reader
 from tensorherd.worker.shard.weights import AgentSource
 
 T = TypeVar("T")
+Finish = Callable[[], Parcel | None]
+"""Gives the parcel for the next stage. Only the first tensor rank has one, and none if its meeting has ended."""
+
+
+def _use_threads(count: int) -> None:
+    """For the calling thread. On its first use of torch, a thread takes the count that any other has last set."""
+    torch.get_num_threads()
+    torch.set_num_threads(count)
 
 
 class ComputeThread:
     def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(1, "compute", torch.set_num_threads, (threads,))
+        self._pool = ThreadPoolExecutor(1, "compute", _use_threads, (threads,))
+        self._beside = ThreadPoolExecutor(1, "encode", _use_threads, (1,))
+        _use_threads(1)
 
     def submit(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
         """Jobs run in the order given."""
         return asyncio.wrap_future(self._pool.submit(function, *args))
 
+    def submit_halves(self, first: Callable[[], Callable[[], T]], *, crowded: bool) -> asyncio.Future[T]:
+        """What `first` returns runs beside the next job, if other jobs are about."""
+        if not crowded:
+            return self.submit(lambda: first()())
+        second = self._pool.submit(first)
+        return asyncio.wrap_future(self._beside.submit(lambda: second.result()()))
+
 
 class Compute:
-    """A stage with its codec, and with the samplers if it is the last. Its methods run on the compute thread."""
+    """A stage with its codec, and with the samplers if it is the last."""
 
-    def __init__(self, assignment: ShardAssignment, spec: DeploymentSpec, folder: Path) -> None:
+    def __init__(self, assignment: ShardAssignment, spec: DeploymentSpec, settings: WorkerSettings) -> None:
         assert spec.max_context
-        self.assignment, self._spec, self._folder = assignment, spec, folder
+        self.assignment, self._spec, self._settings = assignment, spec, settings
         self.limits = Limits(spec.step_tokens, spec.max_batch, spec.max_context, assignment.kv_tokens)
         self._compression = Compression(spec.compression, spec.compression_level, spec.compression_min_size)
-        self._samplers: dict[int, Sampler] = {}
+        self._picker, self._finished_at = Picker(), 0.0
         self._group: Group | None = None
         self.progress, self.traffic = Progress(), Traffic()
         self.busy_seconds = 0.0
@@ -81,7 +104,7 @@ class Compute:
         )
         self.limits = self._stage.limits
         reader = Reader(source, self._stage, examples) if assignment.first_layer == assignment.share.rank == 0 else None
-        pager = Pager(self._folder, assignment.paged_bytes) if assignment.paged_bytes else None
+        pager = Pager(self._settings.dir, assignment.paged_bytes) if assignment.paged_bytes else None
         self._stage.load(source, Keeping(self._spec.quantize, source if self._spec.cache else None, pager), show)
         give_back()
         self.progress.seconds = time.perf_counter() - started
@@ -98,50 +121,64 @@ class Compute:
         gc.freeze()
         give_back()
 
-    def process(self, parcel: Parcel, link_rate: float, meeting: Meeting | None) -> Parcel | None:
-        """Return the parcel for the next stage. Only the first tensor rank has one, and none if `meeting` has ended."""
-        step, started = Step.FromString(parcel.header), time.perf_counter()
+    def take(self, parcel: Parcel, link_rate: float, meeting: Meeting | None) -> Callable[[], Finish]:
+        """Decode a parcel as it arrives, and return its work for the compute thread."""
+        step, device = Step.FromString(parcel.header), torch.device(self.assignment.device)
         if not step.segments and not step.HasField("job"):
-            return parcel
+            return lambda: lambda: parcel
+        inputs = {name: staged(decode(tensor), device) for name, tensor in parcel.tensors.items()}
+        return functools.partial(self._run, step, inputs, link_rate, meeting)
+
+    def _run(self, step: Step, inputs: Tensors, link_rate: float, meeting: Meeting | None) -> Finish:
+        started = time.perf_counter()
         if meeting and meeting.ended:
-            return None
+            return lambda: None
         try:
-            inputs = {name: decode(tensor) for name, tensor in parcel.tensors.items()}
             outputs = self._stage.run(step, inputs, self._group_of(meeting) if meeting else None)
         except Ended:
-            return None
+            return lambda: None
         if self.assignment.share.rank:
-            result = None
-        elif self._stage.is_last and step.segments:
-            result = Parcel(header=self._sample(step, outputs["logits"]).SerializeToString())
-        else:
-            encoded = {name: encode(tensor, self._compression, link_rate) for name, tensor in outputs.items()}
-            result = Parcel(header=step.SerializeToString(), tensors=encoded)
-            self.traffic.raw_bytes += sum(tensor.nbytes for tensor in outputs.values())
-            self.traffic.wire_bytes += sum(len(tensor.data) for tensor in encoded.values())
-        self.busy_seconds += time.perf_counter() - started
-        return result
+            self._count_time(started)
+            return lambda: None
+        samples = self._stage.is_last and bool(step.segments)
+        pick = self._picker.begin(step, outputs["logits"]) if samples else lambda: step
+        fetched = Fetched({} if samples else outputs)
+
+        def finish() -> Parcel:
+            header, tensors = pick(), fetched.result()
+            header.seconds = step.seconds + self._count_time(started)
+            return Parcel(header=header.SerializeToString(), tensors=self._encode(tensors, link_rate))
+
+        return finish
+
+    def _encode(self, tensors: Tensors, link_rate: float) -> dict[str, Tensor]:
+        """A caller's own inputs, and the outputs that go back to it, are never rounded."""
+        encoded = {}
+        for name, tensor in tensors.items():
+            rounding = "exact" if self._stage.is_last or is_input(name) else self._spec.activations
+            encoded[name] = encode(tensor, self._compression, link_rate, rounding)
+            self.traffic.raw_bytes += tensor.nbytes
+            self.traffic.wire_bytes += len(encoded[name].data) + len(encoded[name].scales)
+        return encoded
+
+    def _count_time(self, started: float) -> float:
+        """A GPU is given its next step before it has finished the last, and starts only then."""
+        started, self._finished_at = max(started, self._finished_at), time.perf_counter()
+        self.busy_seconds += self._finished_at - started
+        return self._finished_at - started
 
     def _group_of(self, meeting: Meeting) -> Group:
         if self._group is None or self._group.meeting is not meeting:
+            if self._group:
+                self._group.close()
+            members = [(Address.parse(p.address).host, holder_name("worker", p.id)) for p in self.assignment.ranks]
             if (transport := self.assignment.transport) == "link":
-                self._group = Group(meeting, self._compression)
+                own = (
+                    IdentityFile(self._settings.dir).credentials(),
+                    self._settings.listen.host,
+                    self._settings.port_range,
+                )
+                self._group = LaneGroup(meeting, self._compression, Ends(*own, members))
             else:
-                host = Address.parse(self.assignment.ranks[meeting.rank].address).host
-                self._group = DistributedGroup(meeting, self._compression, transport, host)
+                self._group = DistributedGroup(meeting, self._compression, transport, members[meeting.rank][0])
         return self._group
-
-    def _sample(self, step: Step, logits: torch.Tensor) -> Step:
-        result = Step(incarnation=step.incarnation, number=step.number)
-        sampling = [segment for segment in step.segments if segment.sample]
-        for segment, row in zip(sampling, logits.float().cpu().numpy(), strict=True):
-            if segment.HasField("setup"):
-                self._samplers[segment.slot] = Sampler(segment.setup)
-            if segment.passage.HasField("error"):
-                result.errors.append(segment.passage.error)
-                token, logprob = FAILED, 0.0
-            else:
-                token, logprob = self._samplers[segment.slot].sample(row, segment.start + segment.count)
-            result.sampled.append(token)
-            result.logprobs.append(logprob)
-        return result

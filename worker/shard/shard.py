@@ -32,7 +32,7 @@ from tensorherd.worker.shard.ring import BROKEN, Inlet
 from tensorherd.worker.shard.weights import AgentSource
 
 LINK, REPLICA = "tensorherd.v1.Link", "tensorherd.v1.Replica"
-REPORT_SECONDS = 0.2
+REPORT_SECONDS, IDLE_SECONDS = 0.2, 0.5
 _STRANGER = "this port serves another ring"
 
 
@@ -43,8 +43,8 @@ class Shard:
         self._assignment, self._settings, self._thread = assignment, settings, thread
         spec, identity = DeploymentSpec.from_struct(assignment.spec), IdentityFile(settings.dir)
         self._open = functools.partial(AgentSource, assignment.model, agent, settings, cache=spec.cache)
-        self._compute = Compute(assignment, spec, settings.dir)
-        self._changed = asyncio.Event()
+        self._compute = Compute(assignment, spec, settings)
+        self._changed, self._stepped_at = asyncio.Event(), 0.0
         self._crash: asyncio.Future[None] = asyncio.Future()
         self._loaded, self._unfinished, name = False, 0, identity.read().name
 
@@ -60,7 +60,9 @@ class Shard:
             self._mesh = Mesh(share.rank, share.ranks, new_outlet, self._met, self._process)
         self._front: Front | None = None
         if assignment.first_layer == share.rank == 0:
-            scheduler = Scheduler(self._compute.limits, assignment.stages)
+            scheduler = Scheduler(
+                self._compute.limits, assignment.stages, prefix_cache=spec.prefix_cache, speculation=spec.speculation
+            )
             self._front = Front(spec, assignment, scheduler, self._process)
         self.update(assignment)
 
@@ -69,7 +71,7 @@ class Shard:
         self._outlet.aim(assignment.next)
         if self._mesh:
             self._mesh.aim(assignment.ranks)
-            if assignment.ranks and assignment.ranks[assignment.share.rank].address:
+            if assignment.ranks and all(rank.address for rank in assignment.ranks):
                 self._compute.assignment = assignment
         if self._front and (old.stages, old.kv_tokens) != (assignment.stages, assignment.kv_tokens):
             self._rearrange(self._front)
@@ -96,10 +98,14 @@ class Shard:
             if self._front and reader:
                 self._front.reader.set_result(reader)
                 self._rearrange(self._front)
-            self._loaded = True
+            self._loaded, self._stepped_at = True, time.monotonic()
             self._changed.set()
-            while self._compute.cold_sizes:  # One at a time, so that steps get their turn in between.
-                await self._thread.submit(self._compute.warm_up)
+            while self._compute.cold_sizes:  # A step that comes first records its own size.
+                await asyncio.sleep(
+                    max(self._stepped_at + IDLE_SECONDS - time.monotonic(), REPORT_SECONDS * self._unfinished)
+                )
+                if not self._unfinished and time.monotonic() >= self._stepped_at + IDLE_SECONDS:
+                    await self._thread.submit(self._compute.warm_up)
             await self._crash
 
         links = [self._outlet.run(), *([self._mesh.run()] if self._mesh else [])]
@@ -149,13 +155,12 @@ class Shard:
             return
         if meeting and meeting.rank == 0:
             meeting.notify(parcel)
+        work = self._compute.take(parcel, self._outlet.rate, meeting)
         self._unfinished += 1
-        self._thread.submit(self._compute.process, parcel, self._outlet.rate, meeting).add_done_callback(
-            self._processed
-        )
+        self._thread.submit_halves(work, crowded=self._unfinished > 1).add_done_callback(self._processed)
 
     def _processed(self, done: asyncio.Future[Parcel | None]) -> None:
-        self._unfinished -= 1
+        self._unfinished, self._stepped_at = self._unfinished - 1, time.monotonic()
         try:
             if (parcel := done.result()) and self._assignment.share.rank == 0:
                 (self._returned if self._front and self._assignment.stages == 1 else self._outlet.send)(parcel)

@@ -9,16 +9,18 @@ from typing import Any
 
 import numba
 import torch
-from llvmlite import ir
 from numba.core import cgutils
 
 from tensorherd.specs import PAGE_TOKENS as PAGE
 from tensorherd.worker.engine.kernels import vectors as v
+from tensorherd.worker.engine.kernels.panels import FLOATS, LANES
 from tensorherd.worker.engine.kernels.vectors import F32, I64, Instruction, Opcode, f32, floats, integers, kernel
 
 ROWS = 8 if v.WIDE else 3
 """Queries that share one pass over the keys. Each takes two vectors of PAGE floats."""
-_VECTOR = ir.VectorType(F32, PAGE)
+TILES = 8
+"""Tiles that take their turns at a page while it is in the first-level cache."""
+BLOCK = ROWS * TILES
 
 
 def _layout(x: torch.Tensor) -> list[int]:
@@ -55,8 +57,8 @@ def encode_attend(
 
 
 def scratch_floats(instruction: Any) -> int:
-    """What one thread needs for the queries, the scores and the sums of a tile."""
-    return int(ROWS * (instruction[14] + (instruction[7] + 2) * PAGE + instruction[9] + 2 * PAGE))
+    """What one thread needs for the queries, the scores and the sums of a block."""
+    return int(BLOCK * (instruction[14] + (instruction[7] + 2) * PAGE + instruction[9] + 2 * PAGE))
 
 
 @kernel
@@ -88,22 +90,26 @@ def _emit_products(builder: Any, rows: Any, *arguments: Any) -> None:
         switch.add_case(I64(height), block := builder.append_basic_block())
         builder.position_at_end(block)
         starts = [builder.add(out, builder.mul(out_stride, I64(row))) for row in range(height)]
-        places = [[v.pointer(builder, start, _VECTOR, 4 * PAGE * half) for half in range(2)] for start in starts]
-        totals = [[cgutils.alloca_once_value(builder, _VECTOR(None)) for _ in row] for row in places]
+        offsets = range(0, 8 * PAGE, 4 * LANES)
+        places = [[v.pointer(builder, start, FLOATS, at) for at in offsets] for start in starts]
+        totals = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in row] for row in places]
         pairs = [pair for row in zip(places, totals, strict=True) for pair in zip(*row, strict=True)]
         with builder.if_then(builder.icmp_signed("!=", add, I64(0))):
             for place, total in pairs:
                 builder.store(builder.load(place, align=4), total)
         with cgutils.for_range(builder, count) as loop:
             offset = builder.mul(loop.index, stride)
-            columns = [builder.load(v.pointer(builder, start, _VECTOR, offset), align=4) for start in (first, second)]
             for start in (next_first, next_second):
                 v.prefetch(builder, start, offset)
-            for row, row_totals in enumerate(totals):
-                at = builder.add(builder.mul(scalars_stride, I64(row)), builder.mul(loop.index, I64(4)))
-                spread = v.splat(builder, builder.load(v.pointer(builder, scalars, F32, at)), PAGE)
-                for column, total in zip(columns, row_totals, strict=True):
-                    v.accumulate(builder, total, spread, column)
+            # With the scalars held and one vector loaded at a time, 16 registers are just enough.
+            lines = (builder.add(scalars, builder.mul(scalars_stride, I64(row))) for row in range(height))
+            own = (builder.load(v.pointer(builder, line, F32, builder.mul(loop.index, I64(4)))) for line in lines)
+            spreads = [v.splat(builder, each, LANES) for each in own]
+            for number, at in enumerate(offsets):
+                start = builder.add((first, second)[at // (4 * PAGE)], I64(at % (4 * PAGE)))
+                column = builder.load(v.pointer(builder, start, FLOATS, offset), align=4)
+                for spread, row_totals in zip(spreads, totals, strict=True):
+                    v.accumulate(builder, row_totals[number], spread, column)
         for place, total in pairs:
             builder.store(builder.load(total), place, align=4)
         builder.branch(done)
@@ -140,7 +146,7 @@ def _softmax(scores: Any, count: int, has_sink: bool, sink: Any) -> None:
 
 
 @kernel
-def _attend_tile(instruction: Any, kv_head: int, first_query: int, rows: int, scratch: int) -> None:
+def _attend_block(instruction: Any, kv_head: int, first_query: int, rows: int, scratch: int) -> None:
     """Queries are numbered token by token within one KV head's group, and these `rows` belong to one segment."""
     table_width, kv_heads, padded_size, size = instruction[7], instruction[8], instruction[9], instruction[14]
     heads, value_size, sinks, window = instruction[17], instruction[18], instruction[19], instruction[20]
@@ -151,8 +157,8 @@ def _attend_tile(instruction: Any, kv_head: int, first_query: int, rows: int, sc
     first_page = max(positions[first_query // group] + 1 - window, 0) // PAGE if window else 0
     last_page, base = (end - 1) // PAGE, first_page * PAGE
     scores_stride, sums_stride = 4 * (last_page - first_page + 2) * PAGE, 4 * (padded_size + PAGE)
-    queries, sums = scratch, scratch + 4 * ROWS * size
-    scores = sums + ROWS * sums_stride
+    queries, sums = scratch, scratch + 4 * BLOCK * size
+    scores = sums + BLOCK * sums_stride
 
     for row in range(rows):
         token, member = divmod(first_query + row, group)
@@ -165,10 +171,14 @@ def _attend_tile(instruction: Any, kv_head: int, first_query: int, rows: int, sc
     key_bytes, value_bytes = key_bytes * kv_heads, value_bytes * kv_heads
     for page in range(first_page, last_page + 1, 2):
         first, second = keys + pages[page] * key_bytes, keys + pages[min(page + 1, last_page)] * key_bytes
-        third = keys + pages[min(page + 2, last_page)] * key_bytes
-        fourth = keys + pages[min(page + 3, last_page)] * key_bytes
-        to = scores + 4 * (page * PAGE - base)
-        _products((rows, to, scores_stride, 0 * rows, queries, 4 * size, first, second, 4 * PAGE, size, third, fourth))
+        # What comes next is prefetched: more keys, then the first values.
+        ahead, step = (keys, key_bytes) if page + 2 <= last_page else (values, value_bytes)
+        following = page + 2 if page + 2 <= last_page else first_page
+        third, fourth = ahead + pages[following] * step, ahead + pages[min(following + 1, last_page)] * step
+        for row in range(0, rows, ROWS):
+            to, own = scores + row * scores_stride + 4 * (page * PAGE - base), queries + 4 * row * size
+            operands = (own, 4 * size, first, second, 4 * PAGE, size, third, fourth)
+            _products((min(rows - row, ROWS), to, scores_stride, 0 * rows) + operands)  # noqa: RUF005
 
     for row in range(rows):
         token, member = divmod(first_query + row, group)
@@ -189,9 +199,11 @@ def _attend_tile(instruction: Any, kv_head: int, first_query: int, rows: int, sc
         for at in range(0, 4 * padded_size, 8 * PAGE):
             gap = 4 * PAGE if at + 4 * PAGE < 4 * padded_size else 0
             here = values + pages[page] * value_bytes + at
-            then = values + pages[min(page + 1, last_page)] * value_bytes + at
-            operands = (weights, scores_stride, here, here + gap, 4 * padded_size, count, then, then + gap)
-            _products((rows, sums + at, sums_stride, add) + operands)  # noqa: RUF005
+            then = values + pages[min(page + 2, last_page)] * value_bytes + at
+            for row in range(0, rows, ROWS):
+                own, to = weights + row * scores_stride, sums + row * sums_stride + at
+                operands = (own, scores_stride, here, here + gap, 4 * padded_size, count, then, then + gap)
+                _products((min(rows - row, ROWS), to, sums_stride, add) + operands)  # noqa: RUF005
 
     for row in range(rows):
         token, member = divmod(first_query + row, group)
@@ -210,12 +222,10 @@ def attend(instruction: Any, part: int, parts: int, scratch: int) -> None:
         while stop < live and segments[stop] == segments[start]:
             stop += 1
         queries = (stop - start) * group
-        tiles = -(-queries // ROWS)
         for kv_head in range(kv_heads):
-            for tile in range(tiles):
+            for first in range(0, queries, BLOCK):
                 if turn % parts == part:
-                    first, end = queries * tile // tiles, queries * (tile + 1) // tiles
-                    _attend_tile(instruction, kv_head, start * group + first, end - first, scratch)
+                    _attend_block(instruction, kv_head, start * group + first, min(queries - first, BLOCK), scratch)
                 turn += 1
         start = stop
     padding = floats(instruction[15] + 4 * live * heads * value_size)

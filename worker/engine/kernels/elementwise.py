@@ -1,5 +1,6 @@
 """The small operations between the matrix products. In torch, each would cost more to call than to compute."""
 
+import enum
 from typing import Any
 
 import numpy as np
@@ -9,23 +10,46 @@ from tensorherd.worker.engine.kernels import vectors as v
 from tensorherd.worker.engine.kernels.vectors import Instruction, Opcode, f32, floats, kernel
 
 
-def encode_rms_norm(out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, epsilon: float) -> Instruction:
-    """x and out are dense with the same strides, the last of which is 1."""
+class Operator(enum.IntEnum):
+    ADD = 0
+    MULTIPLY = 1
+    GATED_SILU = 2
+    """silu(left) * right"""
+    GELU = 3
+    """Of left, in the approximation by tanh."""
+
+
+def encode_norm(
+    out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, epsilon: float, bias: torch.Tensor | None = None
+) -> Instruction:
+    """By the root mean square, or with a bias a layer norm. x and out are dense and alike, with a last stride of 1."""
     addresses, size = [tensor.data_ptr() for tensor in (out, x, weight)], x.shape[-1]
-    return [Opcode.RMS_NORM, *addresses, x.numel() // size, size, v.float_field(epsilon)]
+    return [
+        Opcode.NORM,
+        *addresses,
+        x.numel() // size,
+        size,
+        v.float_field(epsilon),
+        0 if bias is None else bias.data_ptr(),
+    ]
 
 
 @kernel
-def rms_norm(instruction: Any, part: int, parts: int) -> None:
+def norm(instruction: Any, part: int, parts: int) -> None:
     weight, size = floats(instruction[3]), instruction[5]
     for row in v.share(instruction[4], part, parts):
         out, x = floats(instruction[1] + 4 * row * size), floats(instruction[2] + 4 * row * size)
-        total = f32(0)
+        mean = total = f32(0)
+        for at in range(size if instruction[7] else 0):
+            mean += x[at]
+        mean /= f32(size)
         for at in range(size):
-            total += x[at] * x[at]
+            total += (x[at] - mean) * (x[at] - mean)
         scale = f32(1) / np.sqrt(total / f32(size) + v.read_float(instruction[6]))
         for at in range(size):
-            out[at] = x[at] * scale * weight[at]
+            out[at] = (x[at] - mean) * scale * weight[at]
+        for at in range(size if instruction[7] else 0):
+            out[at] += floats(instruction[7])[at]
 
 
 def encode_rotate(out: torch.Tensor, x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> Instruction:
@@ -53,27 +77,46 @@ def rotate(instruction: Any, part: int, parts: int) -> None:
             out[at] = x[at] * cos[at] + x[at - half] * sin[at]
 
 
-def encode_add(out: torch.Tensor, left: torch.Tensor, right: torch.Tensor) -> Instruction:
-    """All are contiguous and of one shape."""
-    return [Opcode.ADD, out.data_ptr(), left.data_ptr(), right.data_ptr(), out.numel()]
+def encode_combine(out: torch.Tensor, operator: Operator, left: torch.Tensor, right: torch.Tensor) -> Instruction:
+    """An operand has the dense layout of `out`, or, if that is contiguous, rows that are evenly apart."""
+    size = out.shape[-1]
+    gaps = [size if each.stride() == out.stride() else each.view(-1, size).stride(0) for each in (left, right)]
+    return [
+        Opcode.COMBINE,
+        *(each.data_ptr() for each in (out, left, right)),
+        out.numel() // size,
+        size,
+        operator,
+        *gaps,
+    ]
 
 
 @kernel
-def add(instruction: Any, part: int, parts: int) -> None:
-    out, left, right = floats(instruction[1]), floats(instruction[2]), floats(instruction[3])
-    for at in v.share(instruction[4], part, parts):
-        out[at] = left[at] + right[at]
-
-
-def encode_gated_silu(out: torch.Tensor, gate: torch.Tensor, x: torch.Tensor) -> Instruction:
-    """silu(gate) * x. All are contiguous and of one shape."""
-    return [Opcode.GATED_SILU, out.data_ptr(), gate.data_ptr(), x.data_ptr(), out.numel()]
+def _gated(x: Any, gate: Any) -> Any:
+    """x * sigmoid(gate)"""
+    decay = v.exp_negative(-abs(gate))
+    return (x if gate >= 0 else x * decay) / (f32(1) + decay)
 
 
 @kernel
-def gated_silu(instruction: Any, part: int, parts: int) -> None:
-    out, gate, x = floats(instruction[1]), floats(instruction[2]), floats(instruction[3])
-    for at in v.share(instruction[4], part, parts):
-        value = gate[at]
-        decay = v.exp_negative(-abs(value))
-        out[at] = (value if value >= 0 else value * decay) / (f32(1) + decay) * x[at]
+def combine(instruction: Any, part: int, parts: int) -> None:
+    size, operator = instruction[5], instruction[6]
+    for row in v.share(instruction[4], part, parts):
+        out = floats(instruction[1] + 4 * row * size)
+        left, right = (
+            floats(instruction[2] + 4 * row * instruction[7]),
+            floats(instruction[3] + 4 * row * instruction[8]),
+        )
+        if operator == Operator.ADD:
+            for at in range(size):
+                out[at] = left[at] + right[at]
+        elif operator == Operator.MULTIPLY:
+            for at in range(size):
+                out[at] = left[at] * right[at]
+        elif operator == Operator.GATED_SILU:
+            for at in range(size):
+                out[at] = _gated(left[at], left[at]) * right[at]
+        else:
+            for at in range(size):
+                x = left[at]
+                out[at] = _gated(x, f32(1.5957691216) * (x + f32(0.044715) * x * x * x))

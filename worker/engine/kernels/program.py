@@ -10,13 +10,16 @@ import numba
 import numpy as np
 import torch
 
-from tensorherd.worker.engine.kernels import attention, elementwise, matmul
-from tensorherd.worker.engine.kernels.vectors import Instruction, Opcode, kernel
+from tensorherd.worker.engine.kernels import attention, elementwise, experts, matmul
+from tensorherd.worker.engine.kernels.vectors import FIELDS, Instruction, Opcode, kernel
 
-FIELDS = 24
 TICKS = np.zeros(1, np.int64)
 """Grows with each instruction and each layer, which shows another thread that a slow step is not stuck."""
-_SCRATCH: dict[int, Any] = {Opcode.ATTEND: attention.scratch_floats, Opcode.MATMUL: matmul.scratch_floats}
+_SCRATCH: dict[int, Any] = {
+    Opcode.ATTEND: attention.scratch_floats,
+    Opcode.MATMUL: matmul.scratch_floats,
+    Opcode.EXPERTS: experts.scratch_floats,
+}
 
 
 @kernel
@@ -28,14 +31,14 @@ def _execute(instruction: Any, part: Any, parts: int, scratch: Any) -> None:
         attention.store_kv(instruction, part, parts)
     elif opcode == Opcode.ATTEND:
         attention.attend(instruction, part, parts, scratch)
-    elif opcode == Opcode.RMS_NORM:
-        elementwise.rms_norm(instruction, part, parts)
+    elif opcode == Opcode.NORM:
+        elementwise.norm(instruction, part, parts)
     elif opcode == Opcode.ROTATE:
         elementwise.rotate(instruction, part, parts)
-    elif opcode == Opcode.ADD:
-        elementwise.add(instruction, part, parts)
-    elif opcode == Opcode.GATED_SILU:
-        elementwise.gated_silu(instruction, part, parts)
+    elif opcode == Opcode.COMBINE:
+        elementwise.combine(instruction, part, parts)
+    elif opcode == Opcode.EXPERTS:
+        experts.multiply(instruction, part, parts, scratch)
 
 
 @functools.cache
@@ -68,7 +71,8 @@ class Program:
 
     def __init__(self, instructions: Sequence[Instruction]) -> None:
         self._table = np.array([each + [0] * (FIELDS - len(each)) for each in instructions], np.int64)
-        self._scratch_floats = max([1, *(_SCRATCH[each[0]](each) for each in instructions if each[0] in _SCRATCH)])
+        most = max((_SCRATCH[each[0]](each) for each in instructions if each[0] in _SCRATCH), default=0)
+        self._scratch_floats = most // 16 * 16 + 32
 
     def __call__(self) -> None:
         _interpreter()(self._table, self._scratch_floats, torch.get_num_threads(), TICKS)

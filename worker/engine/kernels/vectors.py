@@ -14,23 +14,24 @@ from numba.extending import intrinsic
 _FEATURES = numba.config.CPU_FEATURES
 if _FEATURES is None:
     _FEATURES = binding.get_host_cpu_features().flatten()
-WIDE = "+avx512f" in _FEATURES.split(",")
-"""The CPU has 32 registers of 16 floats. Otherwise the kernels count on 16 registers of 8."""
+X86, WIDE = (f"+{name}" in _FEATURES.split(",") for name in ("avx2", "avx512bw"))
+"""With `WIDE`, the CPU has 32 registers of 16 floats. Otherwise the kernels count on 16 registers of 8."""
 
 I8, I16, I32, I64, F32 = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 f32 = np.float32
 Function = TypeVar("Function", bound=Callable[..., Any])
 Instruction = list[int]
+FIELDS = 24
 
 
 class Opcode(enum.IntEnum):
     MATMUL = 1
     STORE_KV = 2
     ATTEND = 3
-    RMS_NORM = 4
+    NORM = 4
     ROTATE = 5
-    ADD = 6
-    GATED_SILU = 7
+    COMBINE = 6
+    EXPERTS = 7
 
 
 def kernel(function: Function) -> Function:
@@ -125,3 +126,9 @@ def exp_negative(x: Any) -> Any:
 def share(count: int, part: int, parts: int) -> Any:
     """One thread's part of `range(count)`."""
     return range(count * part // parts, count * (part + 1) // parts)
+
+
+@kernel
+def copy(to: int, source: int, count: int) -> None:
+    for at in range(count):
+        floats(to)[at] = floats(source)[at]

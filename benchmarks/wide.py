@@ -1,0 +1,139 @@
+"""Other models, sizes and links than the main table's, to find what is slow."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import random
+import shutil
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from pydoc_data.topics import topics
+
+from benchmarks import workload
+from benchmarks.ours import PINNED, Bench, bench
+from benchmarks.peers import transformers_decode
+from benchmarks.workload import CORES, MODEL, prompts
+from tests.support.network import Network
+
+SMALL, EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
+SAMPLED = {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1, "presence_penalty": 0.5, "seed": 1}
+CUT = "0-17@worker-1,18-31@worker-2"
+"""Fixed, so that each worker finds its own layers in its cache."""
+Rows = Iterator[tuple[str, str, str]]
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+class Wide:
+    """Each method is one part of the table. `ours` has a worker on each core."""
+
+    def __init__(self, ours: Bench, scratch: Path, *, peers: bool) -> None:
+        self._ours, self._scratch, self._peers = ours, scratch, peers
+
+    def models(self) -> Rows:
+        folders = {
+            "gpt2": self._shared("openai-community/gpt2"),
+            "Qwen3 MoE, 0.6B": workload.random_model(self._scratch / "experts", "qwen3_moe", **workload.EXPERTS),
+            "Qwen3.5 hybrid, 0.3B": workload.random_model(self._scratch / "hybrid", "qwen3_5_text", **workload.HYBRID),
+        }
+        with bench([{"threads": len(CORES)}], share=self._scratch) as alone:
+            for name, folder in folders.items():
+                speeds = []
+                for ours, streams in ((alone, 1), (self._ours, 16)):
+                    ours.deploy(f"share:{folder.name}", cache=False, goal="throughput")
+                    speeds.append(ours.decode(streams, new=32))
+                peer = transformers_decode(folder, [1, 16], new=16) if self._peers else [1, 1]
+                for streams, own, theirs in zip(("1 stream", "16 streams"), speeds, peer, strict=True):
+                    yield f"{name}, {streams}", f"{own:.0f} tokens/s", f"{own / theirs:.2f}x transformers"
+
+    def embed(self) -> Rows:
+        from sentence_transformers import SentenceTransformer
+
+        words, peer = " ".join(topics.values()).split(), SentenceTransformer(EMBEDDER, device="cpu")
+
+        def texts(count: int, least: int, most: int) -> list[str]:
+            starts = random.sample(range(len(words) - most), count)
+            return [" ".join(words[start : start + random.randint(least, most)]) for start in starts]
+
+        with bench([{"threads": len(CORES)}]) as alone:
+            alone.deploy(EMBEDDER)
+            self._ours.deploy(EMBEDDER, replicas=2)
+            for name, ours, given, repeats in (
+                ("1 sentence", alone, texts(1, 12, 12), 30),
+                ("1,000 sentences", self._ours, texts(1000, 5, 30), 2),
+                ("100 paragraphs", self._ours, texts(100, 100, 200), 2),
+            ):
+                own, theirs = (
+                    min(seconds(lambda embed=embed, given=given: embed(given)) for _ in range(repeats))
+                    for embed in (ours.model.embed, peer.encode)
+                )
+                yield f"`embed`, {name}", f"{own * 1000:.0f} ms", f"{theirs / own:.2f}x sentence-transformers"
+
+    def sizes(self) -> Rows:
+        (ours := self._ours).deploy(SMALL, stages=2, max_batch=256)
+        plain, one = ours.decode(32, 16), ours.decode(1, 16)
+        yield "135M, 32 streams", f"{plain:.0f} tokens/s", ""
+        many, sampled = ours.decode(256, 16, 32), ours.decode(32, 16, **SAMPLED)
+        yield "135M, 256 streams", f"{many:.0f} tokens/s", f"{many / plain:.0%} of 32 streams"
+        yield "135M, 32 streams, top-p and penalties", f"{sampled:.0f} tokens/s", f"{sampled / plain:.0%} of greedy"
+        [times] = ours.arrivals(prompts(1, 8000), 33)
+        yield "135M, first token after 8,000", f"{times[0]:.1f} s", f"{8000 / times[0]:.0f} tokens/s"
+        speed = 32 / (times[-1] - times[0])
+        yield "135M, 1 stream after 8,000", f"{speed:.0f} tokens/s", f"{speed / one:.0%} of a short context"
+        talking, [waited, *_] = ours.arrivals([*prompts(1, 8), *prompts(1, 2048)], 64)
+        gap = max(after - before for before, after in itertools.pairwise(talking) if before < waited)
+        yield "135M, longest pause beside a prompt of 2,048", f"{gap:.2f} s", f"{gap * one:.0f} tokens' time"
+
+    def link(self) -> Rows:
+        model = f"share:{self._shared(MODEL).name}"
+        with Network(1) as network, network.delayed(1, 0.005):
+            network.shape(1, 100)
+            near, far = ({"listen": f"{network.address(host)}:0"} for host in range(2))
+            workers = [PINNED[0] | near, PINNED[1] | far | {"launcher": network.launcher(1) + PINNED[1]["launcher"]}]
+            with bench(workers, coordinator=near, share=self._scratch) as ours:
+                for activations in ("exact", "int8"):
+                    ours.deploy(model, stages=2, cache=False, activations=activations)
+                    [[first]], one, many = ours.arrivals(prompts(1, 512), 1), ours.decode(1), ours.decode(32, 16, 32)
+                    figures = f"{one:.0f} and {many:.0f} tokens/s", f"first token after 512 in {first:.2f} s"
+                    yield f"100 Mbit/s and 5 ms, {activations}, 1 and 32 streams", *figures
+
+    def start(self) -> Rows:
+        model = f"share:{self._shared(MODEL).name}"
+        with bench(share=self._scratch) as ours:
+            for name in ("cold", "warm"):
+                ready = seconds(lambda: ours.client.deploy(model, name="bench", shards=CUT))
+                answer = seconds(lambda: ours.client.model("bench").generate("Once upon a time", max_tokens=1))
+                yield f"`deploy` to the first token, {name}", f"{ready + answer:.1f} s", f"ready after {ready:.1f} s"
+                ours.client.undeploy("bench")
+
+    def _shared(self, name: str) -> Path:
+        if not (folder := self._scratch / name.partition("/")[2]).exists():
+            shutil.copytree(workload.hub_folder(name), folder)
+        return folder
+
+
+def main() -> None:
+    parts = [name for name in vars(Wide) if not name.startswith("_")]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--scratch", type=Path, help="keeps the random models for another run")
+    given = parser.parse_args()
+    os.sched_setaffinity(0, CORES)
+    with contextlib.ExitStack() as stack:
+        scratch = given.scratch or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        wide = Wide(stack.enter_context(bench(share=scratch)), scratch, peers=not given.no_peers)
+        print("| Work | tensorherd | Beside |\n|---|---|---|")
+        for row in (row for part in given.only for row in getattr(wide, part)()):
+            print(f"| {' | '.join(row)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

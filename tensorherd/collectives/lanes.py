@@ -1,0 +1,128 @@
+"""Small sums over plain TLS connections, which the summing thread writes and reads itself.
+
+A link hands each message through five threads, whose caches a sweep over the weights has just emptied. For the sums of
+tensor ranks, two in every layer, that takes several times as long as the network.
+"""
+
+import contextlib
+import logging
+import socket
+import ssl
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from tensorherd.collectives.group import Group, ordered_sum
+from tensorherd.collectives.meeting import Meeting
+from tensorherd.errors import ConfigError, Unavailable
+from tensorherd.specs import DIRECT_BYTES
+from tensorherd.units import Address
+from tensorherd.wire.certificates import Credentials, tls_context
+from tensorherd.wire.compression import Compression
+from tensorherd.wire.server import bind_free
+
+log = logging.getLogger(__name__)
+
+OPEN_SECONDS, POLL_SECONDS, EXPLAIN_SECONDS, SILENT_SECONDS = 2, 0.2, 3, 20
+_HELLO = struct.Struct("<QI")
+
+
+@dataclass(frozen=True)
+class Ends:
+    """Where this member may listen while the lanes open, and each member's host and name in its certificate."""
+
+    credentials: Credentials
+    host: str
+    ports: range
+    members: Sequence[tuple[str, str]]
+
+
+class LaneGroup(Group):
+    """The lanes prove the same certificates as the links, and last for one meeting. Without them, links carry all."""
+
+    def __init__(self, meeting: Meeting, compression: Compression, ends: Ends) -> None:
+        super().__init__(meeting, compression)
+        self._ends, self._lanes = ends, dict[int, ssl.SSLSocket]()
+        try:
+            self._open()
+        except (OSError, ConfigError, struct.error) as error:
+            log.warning("sums between tensor ranks go over links, so more slowly: %s", error)
+        if not all(map(bool, self.all_gather(torch.tensor(len(self._lanes) == self.size - 1)))):
+            self.close()
+
+    def close(self) -> None:
+        while self._lanes:
+            self._lanes.popitem()[1].close()
+
+    def all_reduce(self, tensor: torch.Tensor) -> None:
+        if not self._lanes or not 0 < tensor.nbytes <= DIRECT_BYTES:
+            return super().all_reduce(tensor)
+        own = tensor.cpu().contiguous()
+        try:
+            for lane in self._lanes.values():  # Its buffer has room, so this waits for no reader.
+                lane.sendall(own.view(-1).view(torch.uint8).numpy().data)
+            found = [own if rank == self.rank else self._receive(self._lanes[rank], own) for rank in range(self.size)]
+        except OSError as error:
+            self.meeting.until(bool, EXPLAIN_SECONDS)
+            raise Unavailable(f"a connection between the tensor ranks failed: {error}") from None
+        tensor.copy_(ordered_sum(found))
+        return None
+
+    def _receive(self, lane: ssl.SSLSocket, like: torch.Tensor) -> torch.Tensor:
+        left = memoryview(data := bytearray(like.nbytes))
+        self.meeting.waiting = True
+        while left:
+            try:
+                if not (count := lane.recv_into(left)):
+                    raise ConnectionResetError("it was closed")
+                left = left[count:]
+            except TimeoutError as error:
+                if error.errno:  # The system's, rather than our own.
+                    raise
+                self.meeting.check()
+        self.meeting.waiting = False
+        return torch.frombuffer(data, dtype=like.dtype).view(like.shape)
+
+    def _open(self) -> None:
+        """Each member dials those before it."""
+        ends, meeting = self._ends, self.meeting
+        try:
+            listener = bind_free(ends.host, ends.ports)
+        except ConfigError:
+            meeting.set(f"lane {self.rank}", b"0")
+            raise
+        with listener:
+            meeting.set(f"lane {self.rank}", b"%d" % listener.getsockname()[1])
+            if not all(ports := [int(meeting.get(f"lane {rank}")) for rank in range(self.size)]):
+                return
+            for rank, (host, name) in enumerate(ends.members[: self.rank]):
+                plain = socket.create_connection(Address(host, ports[rank]), OPEN_SECONDS)
+                lane = tls_context(ends.credentials, server=False).wrap_socket(plain, server_hostname=name)
+                self._keep(rank, lane).sendall(_HELLO.pack(meeting.generation, self.rank))
+            listener.settimeout(OPEN_SECONDS)
+            for _ in range(self.rank + 1, self.size):
+                self._accept(listener.accept()[0])
+
+    def _accept(self, plain: socket.socket) -> None:
+        plain.settimeout(OPEN_SECONDS)
+        with contextlib.ExitStack() as refused:
+            lane = refused.enter_context(tls_context(self._ends.credentials, server=True).wrap_socket(plain, True))
+            (generation, rank), shown = _HELLO.unpack(lane.recv(_HELLO.size)), lane.getpeercert() or {}
+            expected = generation == self.meeting.generation and self.rank < rank < self.size
+            if not expected or shown.get("subjectAltName") != (("DNS", self._ends.members[rank][1]),):
+                raise PermissionError("a stranger has dialled")
+            refused.pop_all()
+        self._keep(rank, lane)
+
+    def _keep(self, rank: int, lane: ssl.SSLSocket) -> ssl.SSLSocket:
+        lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * DIRECT_BYTES)
+        lane.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in (("TCP_KEEPIDLE", SILENT_SECONDS), ("TCP_USER_TIMEOUT", 1000 * SILENT_SECONDS)):
+            if hasattr(socket, name):  # Or a firewall that has forgotten an idle lane would hang the next sum.
+                lane.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        lane.settimeout(POLL_SECONDS)
+        self._lanes[rank] = lane
+        return lane
