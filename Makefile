@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-long test-triton lint protos reference bench bench-serving bench-wide bench-cuda bench-placement bench-store bench-faults architectures simulate soak
+.PHONY: install demo test test-long test-triton test-harness lint protos reference bench bench-serving bench-wide bench-http bench-cuda bench-placement bench-store bench-faults architectures simulate soak
 .NOTPARALLEL:
 
 install: .venv/installed
@@ -25,6 +25,10 @@ test: install
 test-long: install
 	$(BIN)/pytest -m long
 
+test-harness: install
+	$(BIN)/pip install --quiet --constraint constraints.txt 'lm-eval[api,hf]'
+	$(BIN)/pytest -m long tests/test_harness.py
+
 # Without a GPU: runs the Triton kernels in Triton's interpreter, and compiles them for three generations of GPU.
 test-triton: install
 	$(BIN)/pip install --quiet --no-deps --target .venv/triton triton
@@ -44,11 +48,14 @@ reference: install
 	$(BIN)/python docs/write_reference.py
 
 # LLAMA_CPP is a llama.cpp source tree, built as docs/performance.md describes.
-bench: bench-serving bench-wide bench-placement bench-store bench-faults
+bench: bench-serving bench-wide bench-http bench-placement bench-store bench-faults
 
 bench-serving: install
 	$(BIN)/pip install --quiet --editable '.[bench]'
 	$(BIN)/python -m benchmarks.serving $(if $(LLAMA_CPP),--llama-cpp "$(LLAMA_CPP)" --plot docs/speed.png)
+
+bench-http: install
+	$(BIN)/python -m benchmarks.streaming
 
 bench-wide: install
 	$(BIN)/python -m benchmarks.wide

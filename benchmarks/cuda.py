@@ -14,6 +14,17 @@ SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256}
 SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 8}
 
 
+def bandwidth(device: str) -> float:
+    """Rated: the bus, twice in each cycle of its clock."""
+    import pynvml
+    import torch
+
+    pynvml.nvmlInit()
+    handle = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(device).uuid}")
+    megahertz = pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
+    return pynvml.nvmlDeviceGetMemoryBusWidth(handle) / 8 * 2e6 * megahertz
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0")
@@ -30,10 +41,8 @@ def main() -> None:
     print(f"{device.description}\n\n| Streams | tensorherd | transformers | Ratio | Target |\n{'|---' * 5}|")
     for streams, own, theirs in zip(given.streams, speeds, peer, strict=True):
         print(f"| {streams} | {own:.1f} | {theirs:.1f} | {own / theirs:.2f}x | 2x |")
-    rate = speeds[0] / given.streams[0] * read
-    print(
-        f"\nIt reads {rate / 1e9:.0f} GB/s, {rate / device.bandwidth:.0%} of the measured bandwidth; the target is 65%."
-    )
+    rate, best = speeds[0] / given.streams[0] * read, bandwidth(given.device)
+    print(f"\nIt reads {rate / 1e9:.0f} GB/s, {rate / best:.0%} of the memory's {best / 1e9:.0f}; the target is 65%.")
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ class Bench:
     """One deployment at a time, without speculation unless that is asked for."""
 
     def __init__(self, cluster: LocalCluster, client: Client) -> None:
-        self._token, self.client = cluster.token, client
+        self.token, self.client = cluster.token, client
 
     def deploy(self, model: object, **options: Any) -> None:
         if self.client.status().deployments:
@@ -42,7 +42,7 @@ class Bench:
             return [time.perf_counter() - start async for piece in pieces for _ in piece.token_ids]
 
         async def together() -> list[list[float]]:
-            async with AsyncClient(self._token) as client:
+            async with AsyncClient(self.token) as client:
                 await one(model := client.model("bench"), [1], 1, 0)  # It connects.
                 start = time.perf_counter()
                 return await asyncio.gather(*(one(model, prompt, new, start) for prompt in asked))
@@ -50,10 +50,15 @@ class Bench:
         return asyncio.run(together())
 
     def decode(self, streams: int, length: int = PROMPT_TOKENS, new: int = NEW_TOKENS, **options: Any) -> float:
-        """Tokens a second, from when the last stream has its first token until the first stream ends."""
-        times = self.arrivals(prompts(streams, length), new, **options)
-        first, last = max(each[0] for each in times), min(each[-1] for each in times)
-        return sum(first < moment <= last for each in times for moment in each) / (last - first)
+        return speed_of(self.arrivals(prompts(streams, length), new, **options))
+
+
+def speed_of(times: list[list[float]]) -> float:
+    """Tokens a second, from when the last stream has its first token until the first stream ends."""
+    first, last = max(each[0] for each in times), min(each[-1] for each in times)
+    counts = [sum(first < moment <= last for moment in each) for each in times]
+    assert sum(counts) >= sum(map(len, times)) // 4, "the streams overlap too little to be timed"
+    return sum(counts) / (last - first)
 
 
 @contextlib.contextmanager

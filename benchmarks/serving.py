@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import json
 import math
 import os
 import tempfile
@@ -13,14 +14,15 @@ from pathlib import Path
 
 from safetensors import safe_open
 
-from benchmarks import workload
+from benchmarks import limits, workload
 from benchmarks.ours import Bench, bench
 from benchmarks.peers import LlamaCpp, transformers_decode
 from benchmarks.workload import CORES, LONG_TOKENS, prompts
+from tensorherd.worker.engine.speed import processor_name
 
 RPC = "llama.cpp RPC"
-QUANTISED = {"int8": ("Q8_0", 9), "int4": ("Q4_0", 5)}
-"""The peer's name for each, and our bits a weight."""
+QUANTISED = {"int8": ("Q8_0", 9), "int4": ("Q4_0", 5.5)}
+"""The peer's name for each, and our bits a weight: at int4, the head has 8."""
 
 
 @dataclass(frozen=True)
@@ -48,65 +50,76 @@ def parameters(folder: Path) -> int:
     return sum(math.prod(file.get_slice(name).get_shape()) for file in files for name in file.offset_keys())
 
 
-def of_bandwidth(ours: Bench, folder: Path, speed: float, devices: int = 1, bits: int = 16) -> str:
-    """Beside what a worker measures for itself: the best sweep of our kernels over weights that no cache holds."""
-    best = max(device.bandwidth for node in ours.client.status().nodes for device in node.devices)
-    return f"{speed * parameters(folder) * bits / 8 / (best * devices):.0%} of {best * devices / 1e9:.0f} GB/s"
+def of_bandwidth(folder: Path, speed: float, cores: int = 1, bits: float = 16) -> str:
+    best = limits.bandwidth(cores)
+    return f"{speed * parameters(folder) * bits / 8 / best:.0%} of {best / 1e9:.0f} GB/s"
 
 
-def of_arithmetic(ours: Bench, folder: Path, speed: float) -> str:
-    nodes = ours.client.status().nodes
-    best = len(nodes) * max(device.flops for node in nodes for device in node.devices)
-    return f"{speed * 2 * parameters(folder) / best:.0%} of {best / 1e9:.0f} GFLOP/s"
+def of_arithmetic(weights: int, speed: float) -> str:
+    """Only the products with weights count as work."""
+    best = limits.flops(len(CORES))
+    return f"{speed * 2 * weights / best:.0%} of {best / 1e9:.0f} GFLOP/s"
 
 
 class Table:
-    """Each method is one part of it."""
+    """Each method is one part of it. No daemon of ours is alive while a peer runs."""
 
-    def __init__(self, ours: Bench, llama: LlamaCpp | None, scratch: Path) -> None:
-        self._ours, self._llama, self._scratch, self._smol = ours, llama, scratch, workload.hub_folder()
+    def __init__(self, llama: LlamaCpp | None, scratch: Path) -> None:
+        self._llama, self._scratch, self._smol = llama, scratch, workload.hub_folder()
+        self._weights = parameters(self._smol)
 
     def decode(self) -> Iterator[Row]:
-        self._ours.deploy(workload.MODEL, stages=2)
-        speed = self._ours.decode(1)
-        limit = of_bandwidth(self._ours, self._smol, speed)
-        yield Row("1 stream, two stages", speed, RPC, self._theirs(1), 1.4, limit)
-        for streams in (16, 32):
-            speed = self._ours.decode(streams)
-            limit = of_arithmetic(self._ours, self._smol, speed)
-            yield Row(f"{streams} streams", speed, RPC, self._theirs(streams), 2.5, limit)
+        with bench() as ours:
+            ours.deploy(workload.MODEL, stages=2)
+            one, speeds = ours.decode(1), {streams: ours.decode(streams) for streams in (16, 32)}
+        yield Row("1 stream, two stages", one, RPC, self._theirs(1), 1.4, of_bandwidth(self._smol, one))
+        for streams, speed in speeds.items():
+            yield Row(f"{streams} streams", speed, RPC, self._theirs(streams), 2.5, of_arithmetic(self._weights, speed))
             yield Row(f"{streams} streams", speed, "llama.cpp, one process", self._theirs(streams, rpc=False), 1.5)
 
     def prompt(self) -> Iterator[Row]:
-        self._ours.deploy(workload.MODEL, stages=2)
         [history], [turn] = prompts(1, LONG_TOKENS), prompts(1, 24)
-        [[cold]], [[warm]] = self._ours.arrivals([history], 1), self._ours.arrivals([history + turn], 1)
-        theirs = self._llama and self._llama.prompt_seconds(self._smol, LONG_TOKENS)
-        limit = of_arithmetic(self._ours, self._smol, LONG_TOKENS / cold)
+        with bench() as ours:
+            ours.deploy(workload.MODEL, stages=2)
+            [[cold]], [[warm]] = ours.arrivals([history], 1), ours.arrivals([history + turn], 1)
+        theirs, config = (
+            self._llama and self._llama.prompt_seconds(self._smol, LONG_TOKENS),
+            json.loads((self._smol / "config.json").read_text()),
+        )
+        limit = of_arithmetic(self._weights - config["vocab_size"] * config["hidden_size"], LONG_TOKENS / cold)
         yield Row("First token after 2,048", cold, RPC, theirs, 1.3, limit, "s")
         yield Row("First token of a second turn", warm, "our own, cold", cold, 10, unit="s")
 
     def billion(self) -> Iterator[Row]:
         folder = workload.random_model(self._scratch / "billion", "llama", tokenizer=True, **workload.BILLION)
-        self._ours.deploy("share:billion", cache=False)
-        speed, shards = self._ours.decode(1), self._ours.status.replicas[0].shards
-        print(f"The planner chose {', '.join(f'{each.node}: {each.layers}' for each in shards)}", flush=True)
-        limit = of_bandwidth(self._ours, folder, speed, sum(each.layers == shards[0].layers for each in shards))
-        yield Row("1B Llama, 1 stream", speed, RPC, self._llama and self._llama.decode(folder, 1), 2.0, limit)
+        with bench(share=self._scratch) as ours:
+            ours.deploy("share:billion", cache=False)
+            speed, ranks = ours.decode(1), ours.status.replicas[0].shards[0].ranks
+        theirs = self._llama and self._llama.decode(folder, 1)
+        yield Row(
+            f"1B Llama, 1 stream, planned as {ranks} ranks", speed, RPC, theirs, 2.0, of_bandwidth(folder, speed, ranks)
+        )
 
     def quantised(self) -> Iterator[Row]:
-        for name, (form, bits) in QUANTISED.items():
-            self._ours.deploy(workload.MODEL, stages=2, quantize=name)
-            one, many = self._ours.decode(1), self._ours.decode(32)
-            limits = of_bandwidth(self._ours, self._smol, one, bits=bits), of_arithmetic(self._ours, self._smol, many)
-            yield Row(f"{name}, 1 stream", one, f"{RPC}, {form}", self._theirs(1, form), 1.2, limits[0])
-            yield Row(f"{name}, 32 streams", many, f"{RPC}, {form}", self._theirs(32, form), 2.0, limits[1])
+        speeds = []
+        with bench() as ours:
+            for name in QUANTISED:
+                ours.deploy(workload.MODEL, stages=2, quantize=name)
+                speeds.append((ours.decode(1), ours.decode(32)))
+        for (name, (form, bits)), (one, many) in zip(QUANTISED.items(), speeds, strict=True):
+            peer, near = (
+                f"{RPC}, {form}",
+                (of_bandwidth(self._smol, one, bits=bits), of_arithmetic(self._weights, many)),
+            )
+            yield Row(f"{name}, 1 stream", one, peer, self._theirs(1, form), 1.2, near[0])
+            yield Row(f"{name}, 32 streams", many, peer, self._theirs(32, form), 2.0, near[1])
 
     def editing(self) -> Iterator[Row]:
         tasks, runs = workload.EDITS | {"story": workload.STORY}, []
-        for speculation in (False, True):
-            self._ours.deploy(workload.MODEL, stages=2, speculation=speculation)
-            runs.append({name: self._chat(text) for name, text in tasks.items()})
+        with bench() as ours:
+            for speculation in (False, True):
+                ours.deploy(workload.MODEL, stages=2, speculation=speculation)
+                runs.append({name: _chat(ours, text) for name, text in tasks.items()})
         for name in tasks:
             (plain, before), (guessed, after) = (each[name] for each in runs)
             assert plain == guessed
@@ -117,18 +130,18 @@ class Table:
         with bench([{"threads": len(CORES)}]) as ours:
             ours.deploy(workload.MODEL)
             one, many = ours.decode(1), ours.decode(32)
-            limits = of_bandwidth(ours, self._smol, one), of_arithmetic(ours, self._smol, many)
         theirs = transformers_decode(self._smol, [1, 32]) if self._llama else [None, None]
-        yield Row("One worker, 1 stream", one, "transformers", theirs[0], 2, limits[0])
-        yield Row("One worker, 32 streams", many, "transformers", theirs[1], 2, limits[1])
+        yield Row("One worker, 1 stream", one, "transformers", theirs[0], 2, of_bandwidth(self._smol, one, len(CORES)))
+        yield Row("One worker, 32 streams", many, "transformers", theirs[1], 2, of_arithmetic(self._weights, many))
 
     def _theirs(self, streams: int, form: str = "f16", *, rpc: bool = True) -> float | None:
         return self._llama and self._llama.decode(self._smol, streams, form, rpc=rpc)
 
-    def _chat(self, text: str) -> tuple[str, float]:
-        stream = self._ours.model.stream([{"role": "user", "content": text}], temperature=0, max_tokens=160)
-        pieces = [(time.perf_counter(), piece.text) for piece in stream]
-        return "".join(text for _, text in pieces), (len(pieces) - 1) / (pieces[-1][0] - pieces[0][0])
+
+def _chat(ours: Bench, text: str) -> tuple[str, float]:
+    stream = ours.model.stream([{"role": "user", "content": text}], temperature=0, max_tokens=160)
+    pieces = [(time.perf_counter(), piece.text) for piece in stream]
+    return "".join(text for _, text in pieces), (len(pieces) - 1) / (pieces[-1][0] - pieces[0][0])
 
 
 def plot(rows: list[Row], file: Path) -> None:
@@ -157,9 +170,8 @@ def main() -> None:
     os.sched_setaffinity(0, CORES)
     with contextlib.ExitStack() as stack:
         scratch = given.scratch or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        ours = stack.enter_context(bench(share=scratch))
-        table = Table(ours, given.llama_cpp and LlamaCpp(given.llama_cpp, scratch), scratch)
-        print(f"{ours.client.status().nodes[0].devices[0].description} for each of two workers\n")
+        table = Table(given.llama_cpp and LlamaCpp(given.llama_cpp, scratch), scratch)
+        print(f"{len(CORES)} cores of: {processor_name()}\n")
         print(f"| Work | tensorherd | Peer | Its figure | Ratio | Target | Of the limit |\n{'|---' * 7}|")
         for row in (row for part in given.only for row in getattr(table, part)()):
             rows.append(row)

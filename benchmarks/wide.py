@@ -20,6 +20,7 @@ from tests.support.network import Network
 
 SMALL, EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
 SAMPLED = {"temperature": 1.0, "top_p": 0.9, "repetition_penalty": 1.1, "presence_penalty": 0.5, "seed": 1}
+ALONE = [{"threads": len(CORES)}]
 CUT = "0-17@worker-1,18-31@worker-2"
 """Fixed, so that each worker finds its own layers in its cache."""
 Rows = Iterator[tuple[str, str, str]]
@@ -32,10 +33,10 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 class Wide:
-    """Each method is one part of the table. `ours` has a worker on each core."""
+    """Each method is one part of the table. No daemon of ours is alive while a peer runs."""
 
-    def __init__(self, ours: Bench, scratch: Path, *, peers: bool) -> None:
-        self._ours, self._scratch, self._peers = ours, scratch, peers
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
 
     def models(self) -> Rows:
         folders = {
@@ -43,15 +44,16 @@ class Wide:
             "Qwen3 MoE, 0.6B": workload.random_model(self._scratch / "experts", "qwen3_moe", **workload.EXPERTS),
             "Qwen3.5 hybrid, 0.3B": workload.random_model(self._scratch / "hybrid", "qwen3_5_text", **workload.HYBRID),
         }
-        with bench([{"threads": len(CORES)}], share=self._scratch) as alone:
-            for name, folder in folders.items():
-                speeds = []
-                for ours, streams in ((alone, 1), (self._ours, 16)):
+        speeds = {name: [] for name in folders}
+        for workers, streams in ((ALONE, 1), (PINNED, 16)):
+            with bench(workers, share=self._scratch) as ours:
+                for name, folder in folders.items():
                     ours.deploy(f"share:{folder.name}", cache=False, goal="throughput")
-                    speeds.append(ours.decode(streams, new=32))
-                peer = transformers_decode(folder, [1, 16], new=16) if self._peers else [1, 1]
-                for streams, own, theirs in zip(("1 stream", "16 streams"), speeds, peer, strict=True):
-                    yield f"{name}, {streams}", f"{own:.0f} tokens/s", f"{own / theirs:.2f}x transformers"
+                    speeds[name].append(ours.decode(streams, new=32))
+        for name, folder in folders.items():
+            peer = transformers_decode(folder, [1, 16], new=16)
+            for streams, own, theirs in zip(("1 stream", "16 streams"), speeds[name], peer, strict=True):
+                yield f"{name}, {streams}", f"{own:.0f} tokens/s", f"{own / theirs:.2f}x transformers"
 
     def embed(self) -> Rows:
         from sentence_transformers import SentenceTransformer
@@ -62,25 +64,28 @@ class Wide:
             starts = random.sample(range(len(words) - most), count)
             return [" ".join(words[start : start + random.randint(least, most)]) for start in starts]
 
-        with bench([{"threads": len(CORES)}]) as alone:
-            alone.deploy(EMBEDDER)
-            self._ours.deploy(EMBEDDER, replicas=2)
-            for name, ours, given, repeats in (
-                ("1 sentence", alone, texts(1, 12, 12), 30),
-                ("1,000 sentences", self._ours, texts(1000, 5, 30), 2),
-                ("100 paragraphs", self._ours, texts(100, 100, 200), 2),
-            ):
-                own, theirs = (
-                    min(seconds(lambda embed=embed, given=given: embed(given)) for _ in range(repeats))
-                    for embed in (ours.model.embed, peer.encode)
-                )
-                yield f"`embed`, {name}", f"{own * 1000:.0f} ms", f"{theirs / own:.2f}x sentence-transformers"
+        def best(embed: Callable[[list[str]], object], given: list[str]) -> float:
+            return min(seconds(lambda: embed(given)) for _ in range(2 if given[1:] else 30))
+
+        one = {"1 sentence": texts(1, 12, 12)}
+        many = {"500 sentences": texts(500, 5, 30), "100 paragraphs": texts(100, 100, 200)}
+        for workers, cases in ((ALONE, one), (PINNED, many)):
+            with bench(workers) as ours:
+                ours.deploy(EMBEDDER, replicas=len(workers))
+                own = {name: best(ours.model.embed, given) for name, given in cases.items()}
+            for name, given in cases.items():
+                ratio = best(peer.encode, given) / own[name]
+                yield f"`embed`, {name}", f"{own[name] * 1000:.0f} ms", f"{ratio:.2f}x sentence-transformers"
 
     def sizes(self) -> Rows:
-        (ours := self._ours).deploy(SMALL, stages=2, max_batch=256)
-        plain, one = ours.decode(32, 16), ours.decode(1, 16)
+        with bench() as ours:
+            yield from self._sizes(ours)
+
+    def _sizes(self, ours: Bench) -> Rows:
+        ours.deploy(SMALL, stages=2, max_batch=256)
+        plain, one = ours.decode(32, 8), ours.decode(1, 16)
         yield "135M, 32 streams", f"{plain:.0f} tokens/s", ""
-        many, sampled = ours.decode(256, 16, 32), ours.decode(32, 16, **SAMPLED)
+        many, sampled = ours.decode(256, 8, 32), ours.decode(32, 8, **SAMPLED)
         yield "135M, 256 streams", f"{many:.0f} tokens/s", f"{many / plain:.0%} of 32 streams"
         yield "135M, 32 streams, top-p and penalties", f"{sampled:.0f} tokens/s", f"{sampled / plain:.0%} of greedy"
         [times] = ours.arrivals(prompts(1, 8000), 33)
@@ -123,13 +128,12 @@ def main() -> None:
     parts = [name for name in vars(Wide) if not name.startswith("_")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--scratch", type=Path, help="keeps the random models for another run")
     given = parser.parse_args()
     os.sched_setaffinity(0, CORES)
     with contextlib.ExitStack() as stack:
         scratch = given.scratch or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        wide = Wide(stack.enter_context(bench(share=scratch)), scratch, peers=not given.no_peers)
+        wide = Wide(scratch)
         print("| Work | tensorherd | Beside |\n|---|---|---|")
         for row in (row for part in given.only for row in getattr(wide, part)()):
             print(f"| {' | '.join(row)} |", flush=True)

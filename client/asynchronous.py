@@ -81,6 +81,7 @@ class AsyncClient:
     undeploy = _awaited(Client.undeploy)
     identify = _awaited(Client.identify)
     create_token = _awaited(Client.create_token)
+    authority = _awaited(Client.authority)
     tokens = _awaited(Client.tokens)
     revoke_token = _awaited(Client.revoke_token)
     remove_node = _awaited(Client.remove_node)

@@ -17,6 +17,7 @@ from tensorherd.client.deploying import Deploying, Shown, spec_of
 from tensorherd.client.planning import Described, request_plan
 from tensorherd.client.requests import Messages, ModelName, Prompt, SamplingOptions
 from tensorherd.client.results import Output, Plan, Status
+from tensorherd.errors import Unavailable
 from tensorherd.specs import ClientSettings
 from tensorherd.tokens import Token
 from tensorherd.v1.cluster_pb2 import Event, EventsRequest, TokenInfo
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     import torch
 
     from tensorherd.client.weights import Weights
+
+MIXED_TRIES = 20
 
 
 class Client:
@@ -66,9 +69,7 @@ class Client:
         **spec: Any,
     ) -> "Model":
         """Return when the model is ready. The other keywords are the keys of a deployment spec."""
-        return Model(
-            self, Deploying(self.connection, lambda: self.weights, progress, upload_progress).deploy(model, spec)
-        )
+        return Model(self, self._deploying(progress, upload_progress).deploy(model, spec))
 
     def update(
         self,
@@ -80,7 +81,7 @@ class Client:
         **changes: Any,
     ) -> None:
         """Change keys of a deployment's spec, `model` among them, with no failed request. None restores a default."""
-        Deploying(self.connection, lambda: self.weights, progress, upload_progress).update(deployment, changes)
+        self._deploying(progress, upload_progress).update(deployment, changes)
 
     def plan(self, /, model: ModelName, *, cluster: Described | None = None, **spec: Any) -> Plan:
         """What `deploy` would do with these keywords. `cluster` describes other hosts, as a YAML file or a dict."""
@@ -94,7 +95,7 @@ class Client:
         upload_progress: Callable[[int, int], object] | None = None,
     ) -> dict[str, str]:
         """Deploy or update what a YAML file declares. Return `created`, `updated` or `unchanged` for each name."""
-        return apply(Deploying(self.connection, lambda: self.weights, progress, upload_progress), Path(file))
+        return apply(self._deploying(progress, upload_progress), Path(file))
 
     def events(self, *, follow: bool = False) -> Generator[Event, None, None]:
         """The latest events, oldest first; with `follow`, also those to come."""
@@ -113,8 +114,22 @@ class Client:
         info: TokenInfo = self._call("Identify", Empty())
         return info
 
-    def create_token(self, name: str, scope: str, ttl: float | str | None = None) -> str:
-        return str(self._call("CreateToken", requests.token_request(name, scope, ttl)).token)
+    def create_token(
+        self,
+        name: str,
+        scope: str,
+        ttl: float | str | None = None,
+        *,
+        models: Sequence[str] = (),
+        max_requests: int | None = None,
+    ) -> str:
+        """One of scope `infer` can be limited to some deployments, and to so many requests under way."""
+        request = requests.token_request(name=name, scope=scope, ttl=ttl, models=models, max_requests=max_requests)
+        return str(self._call("CreateToken", request).token)
+
+    def authority(self) -> str:
+        """The cluster's CA in PEM, for programs that call its HTTPS port."""
+        return self.connection.line.contact.authority.decode()
 
     def tokens(self) -> list[TokenInfo]:
         return list(self._call("ListTokens", Empty()).tokens)
@@ -149,6 +164,9 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _deploying(self, progress: Shown, upload_progress: Callable[[int, int], object] | None) -> Deploying:
+        return Deploying(self.connection, lambda: self.weights, progress, upload_progress)
+
 
 @dataclass(frozen=True)
 class Model:
@@ -180,11 +198,11 @@ class Model:
         return vectors[0] if isinstance(texts, str) else vectors
 
     def _outputs(self, request: Any) -> dict[str, "torch.Tensor"]:
-        while True:
-            if requests.is_of_one_version(
-                pieces := list(self.client.connection.resumed("Generate", request, requests.note_piece))
-            ):
+        for _ in range(MIXED_TRIES):
+            pieces = list(self.client.connection.resumed("Generate", request, requests.note_piece))
+            if requests.is_of_one_version(pieces):
                 return dict(requests.with_torch("client.tensors").joined(pieces))
+        raise Unavailable(f"{self.name} was updated in the middle of this batch {MIXED_TRIES} times")
 
     def update(self, **changes: Any) -> None:
         self.client.update(self.name, **changes)

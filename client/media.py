@@ -1,6 +1,5 @@
 """A chat's messages, with their text and inline images."""
 
-import base64
 import io
 import os
 from collections.abc import Mapping
@@ -8,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorherd.errors import InvalidRequest
+from tensorherd.images import from_data_url, is_data_url
 from tensorherd.specs import MAX_INPUT_BYTES
 from tensorherd.v1.inference_pb2 import ChatMessage, Part
 
@@ -38,8 +38,8 @@ def _file(image: Any) -> bytes:
     if isinstance(image, bytes | bytearray):
         return bytes(image)
     try:
-        if isinstance(image, str) and image.startswith("data:") and ";base64," in image:
-            return base64.b64decode(image.partition(",")[2])
+        if isinstance(image, str) and is_data_url(image):
+            return from_data_url(image)
         if isinstance(image, os.PathLike):
             with Path(image).open("rb") as file:
                 return file.read(MAX_INPUT_BYTES + 1)

@@ -145,9 +145,9 @@ def texts(what: str, given: object) -> list[str]:
     return list(map(str, listed))
 
 
-def token_request(name: str, scope: str, ttl: float | str | None) -> CreateTokenRequest:
-    spec = TokenSpec.parse({"name": name, "scope": scope, "ttl": ttl})
-    return CreateTokenRequest(name=spec.name, scope=spec.scope, ttl_seconds=spec.ttl)
+def token_request(**given: Any) -> CreateTokenRequest:
+    spec = TokenSpec.parse(given)
+    return CreateTokenRequest(**spec.model_dump(exclude={"ttl"}), ttl_seconds=spec.ttl)
 
 
 def _sampling(options: Mapping[str, Any]) -> Sampling:

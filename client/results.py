@@ -1,13 +1,8 @@
 """What the clients return."""
 
-import json
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
-
-from google.protobuf import json_format
-from google.protobuf.message import Message
-from google.protobuf.struct_pb2 import Struct
 
 from tensorherd.errors import look_up
 from tensorherd.v1.catalog_pb2 import VersionStatus
@@ -15,6 +10,7 @@ from tensorherd.v1.cluster_pb2 import ClusterStatus, DeploymentStatus
 from tensorherd.v1.inference_pb2 import Piece
 from tensorherd.v1.plan_pb2 import PlanReply
 from tensorherd.v1.store_pb2 import StoreStats
+from tensorherd.wire.messages import plain
 
 if TYPE_CHECKING:
     from tensorherd.weights.source import TensorInfo
@@ -51,6 +47,7 @@ class Status:
     def __init__(self, message: ClusterStatus) -> None:
         self._message = message
         self.nodes, self.deployments = list(message.nodes), list(message.deployments)
+        self.http_url = message.http_url
         self.leader, self.collection_held = message.leader, message.collection_held
 
     def deployment(self, name: str) -> DeploymentStatus:
@@ -144,18 +141,3 @@ def _with_rates(counts: Counts) -> Counts:
         "mean_load_seconds": ratio("load_seconds", "loads"),
         "saved_bytes": max(counts["peer_bytes"] + counts["published_bytes"] - counts["wire_bytes"], 0),
     }
-
-
-def plain(message: Message) -> dict[str, Any]:
-    """Every field as JSON would hold it. protobuf's own conversion turns 64-bit numbers into strings."""
-
-    def value(given: Any) -> Any:
-        if isinstance(given, Struct):  # It keeps every number as a float.
-            return json.loads(json_format.MessageToJson(given))
-        if isinstance(given, Message):
-            return plain(given)
-        if isinstance(given, str | int | float):
-            return given
-        return {key: value(given[key]) for key in sorted(given)} if hasattr(given, "keys") else list(map(value, given))
-
-    return {each.name: value(getattr(message, each.name)) for each in message.DESCRIPTOR.fields}

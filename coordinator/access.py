@@ -23,22 +23,24 @@ from tensorherd.wire.server import REFLECTION, Call
 ID_LENGTH = 32
 NODE = "node"
 """The scope of a worker's own token, whose name is the node's id."""
+LOOK = "infer or monitor"
 GRANTS = {
-    "infer": {"infer"},
-    "operator": {"infer", "operator"},
-    "admin": {"infer", "operator", "admin", "join"},
+    "infer": {LOOK, "infer"},
+    "monitor": {LOOK, "monitor"},
+    "operator": {LOOK, "infer", "monitor", "operator"},
+    "admin": {LOOK, "infer", "monitor", "operator", "admin", "join"},
     "join": {"join"},
     NODE: {NODE},
 }
 NEEDS = {
-    REFLECTION: "infer",
+    REFLECTION: LOOK,
     "tensorherd.v1.Inference": "infer",
-    "tensorherd.v1.Cluster/Identify": "infer",
-    "tensorherd.v1.Cluster/Status": "infer",
+    "tensorherd.v1.Cluster/Identify": LOOK,
+    "tensorherd.v1.Cluster/Status": LOOK,
     "tensorherd.v1.Cluster/Plan": "operator",
     "tensorherd.v1.Cluster/Deploy": "operator",
     "tensorherd.v1.Cluster/Update": "operator",
-    "tensorherd.v1.Cluster/Events": "operator",
+    "tensorherd.v1.Cluster/Events": "monitor",
     "tensorherd.v1.Cluster/Undeploy": "operator",
     "tensorherd.v1.Catalog": "operator",
     "tensorherd.v1.Membership/Join": "join",
@@ -49,6 +51,10 @@ NEEDS = {
 
 def is_valid(info: TokenInfo, now: float) -> bool:
     return not info.revoked and not 0 < info.expires_at <= now
+
+
+def may_call(info: TokenInfo, deployment: str) -> bool:
+    return not info.models or deployment in info.models
 
 
 class Access:
@@ -70,9 +76,12 @@ class Access:
     def caller(self, call: Call) -> TokenInfo:
         return self.identify(_presented(call.metadata).digest)
 
+    def digest(self, call: Call) -> str:
+        return _presented(call.metadata).digest
+
     def operator_id(self, call: Call) -> str:
         """Names the caller's token in a certificate."""
-        return _presented(call.metadata).digest[:ID_LENGTH]
+        return self.digest(call)[:ID_LENGTH]
 
     def operators(self) -> list[str]:
         """The ids of the tokens that may reach workers now."""
@@ -101,6 +110,7 @@ class Access:
         token, now = self.mint(), time.time()
         ttl = spec.ttl or (self._join_ttl if spec.scope == "join" else None)
         info = TokenInfo(name=spec.name, scope=spec.scope, created_at=now, expires_at=now + ttl if ttl else 0)
+        info.MergeFrom(TokenInfo(models=spec.models, max_requests=spec.max_requests or 0))
 
         def decide() -> Changes:
             namesakes = [each for each in self._ledger.state.tokens.values() if each.info.name == spec.name]

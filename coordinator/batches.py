@@ -27,7 +27,7 @@ def _rows(request: GenerateRequest, deployment: Deployment) -> list[int]:
 def _parts(request: GenerateRequest, runs: Sequence[Sequence[int]]) -> Iterator[tuple[Sequence[int], GenerateRequest]]:
     data = {name: tensor.data for name, tensor in request.inputs.items()}
     for rows in runs:
-        part = GenerateRequest(deployment=request.deployment, task=request.task, session=request.session)
+        part = GenerateRequest(deployment=request.deployment, task=request.task, session=request.session, id=request.id)
         part.texts.extend(request.texts[row] for row in rows if request.texts)
         for name, tensor in request.inputs.items():
             line = len(data[name]) // tensor.shape[0]
@@ -51,7 +51,9 @@ async def spread(
             async with contextlib.aclosing(run(part)) as answers:
                 async for piece in answers:
                     numbers = [own[row] for row in piece.rows] if own else piece.rows
-                    await pieces.put(Piece(outputs=piece.outputs, rows=numbers, version=piece.version))
+                    await pieces.put(
+                        Piece(outputs=piece.outputs, rows=numbers, version=piece.version, opening=piece.opening)
+                    )
 
     async def work_together() -> None:
         count = spec.replicas * min(UNDER_WAY, spec.max_batch + spec.max_queue)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable
 
 from tensorherd.coordinator.access import Access
 from tensorherd.coordinator.controller import Controller
@@ -11,14 +10,17 @@ from tensorherd.coordinator.deployments import Deployments
 from tensorherd.coordinator.directory import keep_directory
 from tensorherd.coordinator.etcd import EtcdStorage
 from tensorherd.coordinator.events import Events
+from tensorherd.coordinator.gate import Gate
+from tensorherd.coordinator.http.server import Http
+from tensorherd.coordinator.leader import Leader
 from tensorherd.coordinator.ledger import Ledger
 from tensorherd.coordinator.logins import hand_out_tokens
 from tensorherd.coordinator.membership import Membership
+from tensorherd.coordinator.metrics import Metrics
 from tensorherd.coordinator.models import Models
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.services import ClusterService, InferenceService
 from tensorherd.coordinator.storage import Deposed, SqliteStorage, Storage
-from tensorherd.coordinator.web import serving_http
 from tensorherd.coordinator.weights import CatalogService
 from tensorherd.coordinator.workers import Workers
 from tensorherd.daemon import notify, run_daemon
@@ -56,13 +58,16 @@ def open_storage(settings: CoordinatorSettings) -> Storage:
 
 async def _serve(settings: CoordinatorSettings) -> None:
     """Only the leader listens for gRPC, so whoever dials all the coordinators finds it."""
-    asked, leading = COORDINATOR_PORT if settings.listen.port is None else settings.listen.port, asyncio.Event()
+    asked = COORDINATOR_PORT if settings.listen.port is None else settings.listen.port
     port = check_free(settings.listen.host, range(asked, asked + 1))
     addresses = [Address(each.host, each.port or port) for each in settings.advertise or own_addresses(settings.listen)]
     async with contextlib.AsyncExitStack() as stack:
+        http = Http(
+            settings, [each.host for each in (*addresses, *(own_addresses(settings.http) if settings.http else ()))]
+        )
         if settings.http:
-            http_port = await stack.enter_async_context(serving_http(settings.http, leading.is_set))
-            log.info("HTTP is on %s", Address(settings.http.host, http_port))
+            await stack.enter_async_context(http.listening(settings.http))
+            log.info("HTTP is on %s", http.url)
         stack.push_async_callback((storage := open_storage(settings)).close)
         while True:
             if settings.etcd:
@@ -70,26 +75,27 @@ async def _serve(settings: CoordinatorSettings) -> None:
                 notify("READY=1")
             await storage.campaign(addresses)
             try:
-                await run_together(storage.hold(), _lead(settings, storage, port, addresses, leading.set))
+                await run_together(storage.hold(), _lead(settings, storage, port, addresses, http))
             except Unavailable as error:
                 if not settings.etcd:
                     raise
                 log.warning("%s", error)
                 await asyncio.sleep(0 if isinstance(error, Deposed) else settings.reconnect_interval)
-            leading.clear()
 
 
 async def _lead(
-    settings: CoordinatorSettings, storage: Storage, port: int, addresses: list[Address], opened: Callable[[], None]
+    settings: CoordinatorSettings, storage: Storage, port: int, addresses: list[Address], http: Http
 ) -> None:
     ledger = await Ledger.open(storage, settings)
     events, access = Events(ledger), Access(ledger, settings.join_ttl)
     workers = Workers(ledger.authority, settings)
     models, membership = Models(ledger, workers), Membership(ledger, access, settings)
     router, deployments = Router(ledger, events, workers.credentials), Deployments(ledger, events, models)
+    metrics = Metrics(ledger.state)
+    leader = Leader(ledger, access, gate := Gate(ledger, access, router, metrics), metrics, events)
     server = Server(settings, access.guard, workers.credentials, mutual=False)
-    add_ClusterServicer_to_server(ClusterService(ledger, access, events, deployments), server.grpc)  # type: ignore[arg-type]
-    add_InferenceServicer_to_server(InferenceService(router, access), server.grpc)  # type: ignore[arg-type]
+    add_ClusterServicer_to_server(ClusterService(leader, deployments, http.url), server.grpc)  # type: ignore[arg-type]
+    add_InferenceServicer_to_server(InferenceService(gate, access), server.grpc)  # type: ignore[arg-type]
     add_CatalogServicer_to_server(CatalogService(ledger, access, models, settings), server.grpc)  # type: ignore[arg-type]
     add_MembershipServicer_to_server(membership, server.grpc)  # type: ignore[arg-type]
 
@@ -108,7 +114,6 @@ async def _lead(
         log.info("the coordinator listens on %s", Address(settings.listen.host, port))
         events.add("coordinator", f"the one at {addresses[0]} leads, in term {ledger.term}")
         await hand_out_tokens(access, settings, announce=True)
-        opened()
         notify("READY=1")
         while True:
             await asyncio.sleep(REGISTRY_SECONDS)
@@ -120,9 +125,16 @@ async def _lead(
     try:
         # The controller goes first, so that no worker is ever sent the empty assignment of a coordinator not yet awake.
         await run_together(
-            controller.run(), keep_directory(ledger, access, membership), events.keep_saving(), open_doors()
+            controller.run(),
+            keep_directory(ledger, access, membership),
+            events.keep_saving(),
+            gate.keep_saving(),
+            http.lead(leader),
+            open_doors(),
         )
     finally:
         await server.stop(at_once=True)  # Callers take their answers up again with whoever leads next.
         router.close()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(gate.save(), settings.stop_timeout)
         await ledger.close()

@@ -20,7 +20,7 @@ def marks(request: GenerateRequest) -> list[int]:
         f"{each.role}\0{each.content}{''.join(part.text for part in each.parts)}\0" for each in request.chat.messages
     )
     ids = array("I", (each % 2**32 for each in request.token_ids.ids[: MOST_BLOCKS * BLOCK_TOKENS]))
-    data = ids.tobytes() or (request.text or "".join(texts))[: MOST_BLOCKS * size].encode()
+    data = ids.tobytes() or (request.text or "".join((*request.chat.tools, *texts)))[: MOST_BLOCKS * size].encode()
     blocks = (data[end - size : end] for end in range(size, min(len(data), MOST_BLOCKS * size) + 1, size))
     return list(
         itertools.accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(request.caller))

@@ -70,8 +70,8 @@ class Router:
         deployment = look_up("deployment", request.deployment, self._state.deployments)
         if request.task in (GenerateRequest.FORWARD, GenerateRequest.EMBED):
             return spread(request, deployment, lambda part: self._route(deployment, part, address))
-        if request.task != GenerateRequest.GENERATE:
-            raise InvalidRequest("a request's task is GENERATE, FORWARD or EMBED")
+        if request.task not in (GenerateRequest.GENERATE, GenerateRequest.COUNT):
+            raise InvalidRequest("a request's task is GENERATE, FORWARD, EMBED or COUNT")
         return self._route(deployment, request, address)
 
     async def _route(

@@ -9,14 +9,13 @@ from google.protobuf.empty_pb2 import Empty
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 
-from tensorherd.coordinator.access import GRANTS, Access
+from tensorherd.coordinator.access import GRANTS, Access, may_call
 from tensorherd.coordinator.catalog import Census
 from tensorherd.coordinator.deployments import PROGRESS_SECONDS, Deployments
-from tensorherd.coordinator.events import Events
-from tensorherd.coordinator.ledger import Changes, Ledger
-from tensorherd.coordinator.router import Router
+from tensorherd.coordinator.gate import Gate, Visit
+from tensorherd.coordinator.leader import Leader
+from tensorherd.coordinator.ledger import Changes
 from tensorherd.coordinator.state import Node, shards_of
-from tensorherd.coordinator.views import cluster_status
 from tensorherd.errors import DoesNotFit, InUse, InvalidRequest
 from tensorherd.specs import MAX_INPUT_BYTES, DeploymentSpec, TokenSpec
 from tensorherd.tasks import wait_for_event
@@ -42,12 +41,18 @@ from tensorherd.wire.server import Call, Context
 
 
 class InferenceService:
-    def __init__(self, router: Router, access: Access) -> None:
-        self._router, self._access = router, access
+    def __init__(self, gate: Gate, access: Access) -> None:
+        self._gate, self._access = gate, access
 
-    def Generate(self, request: GenerateRequest, context: Context) -> AsyncGenerator[Piece, None]:
-        request.caller = self._access.operator_id(Call.of(context))
-        return self._router.generate(request, context.peer().rpartition(":")[0])
+    async def Generate(self, request: GenerateRequest, context: Context) -> AsyncGenerator[Piece, None]:
+        visit = Visit(self._access.digest(Call.of(context)), "grpc", context.peer().rpartition(":")[0])
+        with contextlib.ExitStack() as admitted:
+            admitted.enter_context(self._gate.admit(visit, request.deployment))
+            async with contextlib.aclosing(self._gate.generate(visit, request)) as pieces:
+                async for piece in pieces:
+                    if piece.finish_reason:  # Its caller may hang up, or call again, as soon as it has this.
+                        admitted.close()
+                    yield piece
 
     async def GenerateLarge(self, slices: AsyncIterator[Slice], context: Context) -> AsyncIterator[Piece]:
         data = bytearray()
@@ -66,23 +71,25 @@ class InferenceService:
 
 
 class ClusterService:
-    def __init__(self, ledger: Ledger, access: Access, events: Events, deployments: Deployments) -> None:
-        self._ledger, self._state, self._access = ledger, ledger.state, access
-        self._events, self._deployments = events, deployments
+    def __init__(self, leader: Leader, deployments: Deployments, http_url: str) -> None:
+        self._ledger, self._state, self._access = leader.ledger, leader.ledger.state, leader.access
+        self._leader, self._events, self._deployments, self._http_url = leader, leader.events, deployments, http_url
 
     async def Identify(self, _: Empty, context: Context) -> TokenInfo:
         return self._access.caller(Call.of(context))
 
     async def Status(self, _: Empty, context: Context) -> ClusterStatus:
-        status = cluster_status(self._state, time.monotonic())
-        status.leader = str(self._access.addresses[0])
-        if "operator" in GRANTS[self._access.caller(Call.of(context)).scope]:
+        status, caller = self._leader.metrics.status(), self._access.caller(Call.of(context))
+        status.leader, status.http_url = str(self._access.addresses[0]), self._http_url
+        if "monitor" in GRANTS[caller.scope]:
             return status
         return ClusterStatus(
+            http_url=self._http_url,
             deployments=[
                 DeploymentStatus(name=each.name, state=each.state, model=each.model, max_context=each.max_context)
                 for each in status.deployments
-            ]
+                if may_call(caller, each.name)
+            ],
         )
 
     async def Plan(self, request: PlanRequest, _: Context) -> PlanReply:
@@ -102,11 +109,12 @@ class ClusterService:
         return self._events.since(request.after, follow=request.follow)
 
     async def CreateToken(self, request: CreateTokenRequest, _: Context) -> CreatedToken:
-        ttl = request.ttl_seconds if request.HasField("ttl_seconds") else None
-        token = await self._access.create(TokenSpec.parse({"name": request.name, "scope": request.scope, "ttl": ttl}))
+        given = {field.name.removesuffix("_seconds"): value for field, value in request.ListFields()}
+        token = await self._access.create(TokenSpec.parse(given | {"models": list(request.models)}))
         return CreatedToken(token=token.encode())
 
     async def ListTokens(self, _: Empty, __: Context) -> TokenList:
+        await self._leader.gate.save()
         return TokenList(tokens=sorted((each.info for each in self._state.tokens.values()), key=lambda info: info.name))
 
     async def RevokeToken(self, request: Named, _: Context) -> Empty:

@@ -1,5 +1,6 @@
 """The cluster's state as `status` shows it."""
 
+from tensorherd.coordinator.bottlenecks import bottleneck
 from tensorherd.coordinator.faults import problem
 from tensorherd.coordinator.planning.offers import planned_bytes
 from tensorherd.coordinator.state import ClusterState, Deployment, context_for
@@ -28,6 +29,7 @@ def cluster_status(state: ClusterState, now: float) -> ClusterStatus:
                 labels=heartbeat.labels,
                 devices=heartbeat.devices,
                 load=heartbeat.load,
+                store=heartbeat.store,
                 planned_bytes={device.name: planned[key, device.name] for device in heartbeat.devices},
                 paths={state.node_name(to): path for to, path in node.paths.items() if few and to in state.nodes},
             )
@@ -39,6 +41,7 @@ def cluster_status(state: ClusterState, now: float) -> ClusterStatus:
 def deployment_status(state: ClusterState, deployment: Deployment, now: float) -> DeploymentStatus:
     record = deployment.record
     shown, reason = condition(state, deployment, now)
+    replicas = [_replica_status(state, deployment, placement, now) for placement in record.replicas]
     return DeploymentStatus(
         name=deployment.spec.name,
         state=shown,
@@ -47,7 +50,8 @@ def deployment_status(state: ClusterState, deployment: Deployment, now: float) -
         spec=record.wanted.spec,
         revision=record.wanted.profile.model.revision,
         max_context=context_for(deployment.spec, record.wanted.profile),
-        replicas=[_replica_status(state, deployment, placement, now) for placement in record.replicas],
+        replicas=replicas,
+        limit=max(replicas, key=lambda each: each.limit_seconds, default=ReplicaStatus()).limit,
     )
 
 
@@ -91,6 +95,8 @@ def _replica_status(state: ClusterState, deployment: Deployment, placement: Plac
         retiring=placement.retiring,
         incoming=[_shard_status(state, shard, now) for shard in successor if shard not in placement.shards],
     )
+    if state.is_ready(placement, now):
+        status.limit_seconds, status.limit = bottleneck(state, placement)
     for shard in placement.shards:
         status.shards.append(_shard_status(state, shard, now))
         if successor and shard not in successor and status.shards[-1].state == ShardState.READY:
@@ -110,5 +116,6 @@ def _shard_status(state: ClusterState, shard: PlacedShard, now: float) -> ShardS
         progress=report.progress,
         traffic=report.traffic,
         rank=shard.share.rank,
+        busy=report.busy,
         ranks=shard.share.ranks or 1,
     )

@@ -19,6 +19,9 @@ from tensorherd.files import make_directory
 from tensorherd.settings import DaemonSettings
 from tensorherd.tasks import run_together
 
+_PRIORITIES = {logging.DEBUG: 7, logging.INFO: 6, logging.WARNING: 4, logging.ERROR: 3}
+"""As syslog numbers them."""
+
 
 def run_daemon(
     settings: DaemonSettings,
@@ -62,14 +65,22 @@ def run_daemon(
 
 class _Formatter(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
+        record.priority = _PRIORITIES.get(record.levelno, 2)
         # Messages quote users' text, which must not forge a line or drive the terminal.
         return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in super().formatMessage(record))
 
 
+def _is_journal() -> bool:
+    """The variable is inherited, so it counts only if it names our own standard error."""
+    stream = os.fstat(2)
+    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
+
+
 def start_logging(level: str) -> None:
-    stamp = "" if "JOURNAL_STREAM" in os.environ else "%(asctime)s "
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter(stamp + "%(levelname)s %(message)s"))
+    handler.setFormatter(
+        _Formatter("<%(priority)d>%(message)s" if _is_journal() else "%(asctime)s %(levelname)s %(message)s")
+    )
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("tensorherd").setLevel(level.upper())
 

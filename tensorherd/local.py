@@ -108,6 +108,12 @@ class LocalCluster:
             self.close()
             raise
 
+    @property
+    def url(self) -> str:
+        """Of the HTTP port. It may change when the coordinator is started again."""
+        with Client(self.token) as client:
+            return client.status().http_url
+
     def add_worker(self, *, wait: bool = True, launcher: Sequence[str] = (), **settings: Any) -> Daemon:
         name = settings.setdefault("name", f"worker-{len(self.workers) + 1}")
         # The admin token can join too, and does not expire under a cluster that is started again next week.
@@ -144,7 +150,7 @@ class LocalCluster:
         make_directory(token_file.parent)
         before = token_file.stat().st_ino if token_file.exists() else None
         listen = str(Token.given(token_file).addresses[0]) if before else "127.0.0.1:0"
-        defaults: dict[str, Any] = {"listen": listen, "http": "off", "login": False}
+        defaults: dict[str, Any] = {"listen": listen, "http": "127.0.0.1:0", "login": False}
         launcher = (own := {**defaults, **settings}).pop("launcher", ())
         self.coordinator = self._start(Daemon("coordinator", token_file.parent, own, launcher))
         self._wait(lambda: token_file.exists() and token_file.stat().st_ino != before)

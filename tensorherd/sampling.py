@@ -7,11 +7,12 @@ from tensorherd.errors import InvalidRequest
 from tensorherd.v1.inference_pb2 import Sampling
 from tensorherd.v1.shard_pb2 import Rule
 
-MAX_STOPS, MAX_STOP_LENGTH = 16, 256
+MAX_STOPS, MAX_STOP_LENGTH, MAX_BIASES = 16, 256, 1024
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "max_tokens": (lambda n: n >= 1, "at least 1"),
     "temperature": (lambda x: 0 <= x <= 100, "from 0 to 100"),
+    "top_logprobs": (lambda n: 0 <= n <= 20, "from 0 to 20"),
     "top_k": (lambda n: n >= 0, "at least 0"),
     "top_p": (lambda x: 0 < x <= 1, "above 0 and at most 1"),
     "min_p": (lambda x: 0 <= x <= 1, "from 0 to 1"),
@@ -27,6 +28,8 @@ def check_sampling(sampling: Sampling) -> None:
             allows, wording = _RANGES[field.name]
             if not math.isfinite(value) or not allows(value):
                 raise InvalidRequest(f"{field.name} must be {wording}, not {value}")
+    if len(sampling.logit_bias) > MAX_BIASES or not all(-100 <= each <= 100 for each in sampling.logit_bias.values()):
+        raise InvalidRequest(f"logit_bias takes up to {MAX_BIASES} values from -100 to 100")
     if len(sampling.stop) > MAX_STOPS or not all(0 < len(stop) <= MAX_STOP_LENGTH for stop in sampling.stop):
         raise InvalidRequest(f"stop takes up to {MAX_STOPS} strings of 1 to {MAX_STOP_LENGTH} characters")
 

@@ -80,8 +80,16 @@ class CoordinatorSettings(DaemonSettings):
         default_factory=list, max_length=8, description="Hosts that tokens carry. By default, this host's addresses."
     )
     http: Annotated[Endpoint | None, from_text(lambda text: None if text.strip().lower() == "off" else text)] = Field(
-        Address("127.0.0.1", HTTP_PORT), description="For `/healthz` and `/readyz`, or `off`."
+        Address("127.0.0.1", HTTP_PORT), description="For the APIs, the dashboard, metrics and probes, or `off`."
     )
+    http_tls: Annotated[Literal["auto", "on", "off"], Lowercase] = Field(
+        "auto", description="`auto` is plain on loopback, and TLS elsewhere. `off` is for behind a proxy or a VPN."
+    )
+    http_certificate: Folder | None = Field(
+        None, description="For HTTPS, in PEM. By default, one from the cluster's CA."
+    )
+    http_key: Folder | None = Field(None, description="Its key, unless that is in the same file.")
+    http_keepalive: Duration = Field(10, description="The silence after which a response is sent something to skip.")
     login: bool = Field(True, description="Log this user in as admin.")
     heartbeat_interval: Duration = Field(1, description="How often workers report.")
     failure_timeout: Duration = Field(5, description="The silence after which a worker has failed.")
@@ -116,6 +124,17 @@ class CoordinatorSettings(DaemonSettings):
     )
     join_ttl: Duration = Field(86400, description="How long a join token lasts.")
     certificate_ttl: Duration = Field(7 * 86400, description="How long a certificate lasts. It is renewed halfway.")
+
+    @property
+    def http_is_tls(self) -> bool:
+        needed = self.http_certificate is not None or (self.http is not None and not self.http.is_loopback)
+        return self.http is not None and (needed if self.http_tls == "auto" else self.http_tls == "on")
+
+    @model_validator(mode="after")
+    def _certificate_is_used(self) -> Self:
+        if (self.http_key and not self.http_certificate) or (self.http_certificate and not self.http_is_tls):
+            raise ValueError("http_key needs http_certificate, and that needs http with TLS")
+        return self
 
     @model_validator(mode="after")
     def _silence_outlasts_heartbeats(self) -> Self:

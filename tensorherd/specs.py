@@ -59,7 +59,7 @@ Shards = Annotated[
     CommaSeparated,
     AfterValidator(lambda shards: list(map(str, check_cuts(list(map(Cut.parse, shards)))))),
 ]
-Scope = Literal["infer", "operator", "admin", "join"]
+Scope = Literal["infer", "monitor", "operator", "admin", "join"]
 
 
 def window_pages(window: int, kv_tokens: int, max_context: int, max_batch: int, step_tokens: int) -> tuple[int, int]:
@@ -337,6 +337,14 @@ class NameSpec(Declared):
 class TokenSpec(NameSpec):
     scope: Annotated[Scope, Lowercase]
     ttl: Duration | None = None
+    models: Names = Field(default_factory=list, max_length=256)
+    max_requests: int | None = Field(None, ge=1, le=10**6)
+
+    @model_validator(mode="after")
+    def _limits_hold(self) -> Self:
+        if (self.models or self.max_requests) and self.scope != "infer":
+            raise ValueError("only a token of scope infer can be limited to some models or requests")
+        return self
 
 
 class ClientSettings(Declared):

@@ -1,5 +1,6 @@
 """Sizes, durations and addresses, as people type and read them."""
 
+import ipaddress
 import re
 from typing import NamedTuple
 
@@ -87,6 +88,13 @@ class Address(NamedTuple):
     @property
     def is_wildcard(self) -> bool:
         return self.host in ("0.0.0.0", "::")
+
+    @property
+    def is_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host).is_loopback
+        except ValueError:
+            return self.host.lower() == "localhost"
 
     def __str__(self) -> str:
         host = f"[{self.host}]" if ":" in self.host else self.host

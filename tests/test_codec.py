@@ -1,4 +1,5 @@
 import itertools
+import math
 import tracemalloc
 
 import numpy as np
@@ -56,8 +57,8 @@ def test_auto_compresses_only_when_that_is_faster():
     def chosen(tensor, rate):
         return encode(tensor, Compression("auto", clock=itertools.count(step=1e-4).__next__), rate).codec
 
-    torch.manual_seed(0)
     assert [chosen(torch.randn(2**15), rate) for rate in (SLOW, FAST)] == ["planes", "none"]
+    torch.manual_seed(0)  # For some values, planes finds the repeats too, and wins.
     assert chosen(torch.randn(1021).repeat(32), SLOW) == "lz4"
     assert chosen(torch.randint(256, (2**17,), dtype=torch.uint8), SLOW) == "none"
 
@@ -120,11 +121,8 @@ def test_rounding_is_within_half_a_step_and_spares_what_is_no_float(shape, power
     tensor = torch.randn(shape) * 2**power
     found = decode(message := encode(tensor, Compression("zstd"), 1, rounding[0]))
     assert (found.shape, found.dtype) == (tensor.shape, tensor.dtype)
-    assert all(
-        (a - b).abs().max() <= rounding[1] * b.abs().max()
-        for a, b in zip(*(t.flatten().split(32) for t in (found, tensor)), strict=True)
-        if len(b)
-    )
+    rows = zip(*(each.reshape(math.prod(shape[:-1]), *shape[-1:]) for each in (found, tensor)), strict=True)
+    assert all((a - b).abs().max() <= rounding[1] * b.abs().max() for a, b in rows if b.numel())
     assert torch.equal(decode(encode(tensor.long(), Compression("none"), 1, rounding[0])), tensor.long())
     message.scales += b"12"
     with pytest.raises(BadData, match="scales"):

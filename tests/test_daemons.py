@@ -90,7 +90,7 @@ def test_a_frozen_worker_fails_by_silence_and_returns(own, admin):
 
 
 def test_http_answers_probes(own):
-    url = "http://" + re.findall(r"HTTP is on (\S+)", own.coordinator.log.read_text())[-1]
+    url = re.findall(r"HTTP is on (\S+)", own.coordinator.log.read_text())[-1]
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     assert [opener.open(f"{url}/{path}").status for path in ("healthz", "readyz")] == [200, 200]
 

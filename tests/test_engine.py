@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 from collections import Counter
@@ -14,10 +15,12 @@ from tensorherd.weights.folder import Folder
 from tensorherd.worker.engine import backend_cpu, delta_rule
 from tensorherd.worker.engine.batch import Limits
 from tensorherd.worker.engine.examples import Case, Examples
+from tensorherd.worker.engine.flat import Flat
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.metadata import read_config
 from tensorherd.worker.engine.paging import Pager
 from tensorherd.worker.engine.stage import Stage, choose_backend
+from tensorherd.worker.engine.tape import record
 from tensorherd.worker.engine.trial import generate
 from tests.support.architectures import assert_matches_transformers, profiled, stages_of
 from tests.support.models import TINY, VOCABULARY, random_prompts, tiny_model
@@ -99,6 +102,22 @@ def test_recurrent_layers_run_our_kernels_and_multiply_once_for_all_sequences(sh
         segments = [Segment(slot=at, start=start, count=1, pages=[at]) for at in range(3)]
         stages[0].run(Step(token_ids=[5, 6, 7], segments=segments), {})
     assert calls == {"_scan": 2 * 3, "_slide": 2 * 3, "multiply": 2 * 3}
+
+
+def test_a_recorder_that_runs_a_step_twice_as_cuda_does_gets_shapes_that_serve_every_batch(share, monkeypatch):
+    def capture(step, inputs):
+        record(step, inputs)
+        shapes = {name: each.shape for name, each in step().items()}
+
+        def replay():
+            assert {name: each.shape for name, each in step().items()} == shapes
+            return step()
+
+        return replay
+
+    monkeypatch.setattr(Flat, "_within_run", functools.partialmethod(Flat._within_run, recording=True))
+    monkeypatch.setattr(backend_cpu.CpuBackend, "recorder", lambda _: capture)
+    assert_matches_transformers(share / "llama")
 
 
 def test_the_proof_catches_an_engine_that_ignores_the_window(share, monkeypatch):

@@ -8,8 +8,8 @@ from transformers import AutoTokenizer
 
 from tensorherd import InvalidRequest
 from tensorherd.client.requests import generate_request
+from tensorherd.worker.engine.chat.transcript import Transcript
 from tensorherd.worker.engine.prompts import Prompts
-from tensorherd.worker.engine.transcript import Transcript
 from tests.support.models import SMOL, hub_folder
 
 

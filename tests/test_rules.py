@@ -23,7 +23,7 @@ WHISPER = {
 def continued(logits_of, tokens, count, rules):
     sampler = Sampler(SamplerSetup(prompt=tokens, rules=rules))
     for _ in range(count):
-        tokens = [*tokens, sampler.sample(logits_of(torch.tensor([tokens]))[0, -1].detach().numpy(), len(tokens))[0]]
+        tokens = [*tokens, sampler.sample(logits_of(torch.tensor([tokens]))[0, -1].detach().numpy(), len(tokens))]
     return tokens
 
 

@@ -224,5 +224,6 @@ class Agent:
             devices=self._hardware.devices() if self._hardware and "serve" in self._settings.role else [],
             load=psutil.cpu_percent() / 100,
             shards=self._shards.reports,
+            store=self._library.stats(),
         )
         return heartbeat, self._keeper.report, self._prober.paths

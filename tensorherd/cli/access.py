@@ -39,19 +39,27 @@ def login(
 @tokens.command()
 def create(
     name: str,
-    scope: Annotated[str, typer.Option(help="infer, operator, admin or join.")],
+    scope: Annotated[str, typer.Option(help="infer, monitor, operator, admin or join.")],
     ttl: Annotated[
         str | None, typer.Option(help="Such as 24h. By default a day to join, and no end otherwise.")
     ] = None,
+    model: Annotated[list[str] | None, typer.Option(help="It may call only these deployments.")] = None,
+    max_requests: Annotated[int | None, typer.Option(help="The most that it may have under way.")] = None,
 ) -> None:
     """Print a new token. It cannot be shown again."""
-    print(connect().create_token(name, scope, ttl))
+    print(connect().create_token(name, scope, ttl, models=",".join(model or ()), max_requests=max_requests))
+
+
+@app.command()
+def ca() -> None:
+    """Print the cluster's CA in PEM, for programs that call its HTTPS port."""
+    print(connect().authority(), end="")
 
 
 @tokens.command("list")
 def list_(as_json: Json = False) -> None:
-    """List the tokens, without their secrets."""
-    from tensorherd.client.results import plain
+    """List the tokens and what they have used, without their secrets."""
+    from tensorherd.wire.messages import plain
 
     def when(seconds: float) -> str:
         return time.strftime("%F %T", time.localtime(seconds)) if seconds else "never"
@@ -64,9 +72,16 @@ def list_(as_json: Json = False) -> None:
         print_json([plain(info) | {"state": state} for info, state in zip(infos, states, strict=True)])
         return
     rows = [
-        (i.name, i.scope, state, when(i.created_at), when(i.expires_at)) for i, state in zip(infos, states, strict=True)
+        (
+            *(each.name, each.scope, state, when(each.created_at), when(each.expires_at)),
+            ",".join([*each.models, *[f"{each.max_requests} at once"] * bool(each.max_requests)]),
+            *map(str, (each.usage.requests, each.usage.prompt_tokens, each.usage.answer_tokens)),
+        )
+        for each, state in zip(infos, states, strict=True)
     ]
-    print(table(("NAME", "SCOPE", "STATE", "CREATED", "EXPIRES"), rows))
+    print(
+        table(("NAME", "SCOPE", "STATE", "CREATED", "EXPIRES", "LIMITS", "REQUESTS", "TOKENS IN", "TOKENS OUT"), rows)
+    )
 
 
 @tokens.command()

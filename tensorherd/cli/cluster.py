@@ -46,7 +46,7 @@ def events(
     as_json: Annotated[bool, typer.Option("--json", help="Print a line of JSON for each.")] = False,
 ) -> None:
     """Show what has happened to the cluster, and why."""
-    from tensorherd.client.results import plain
+    from tensorherd.wire.messages import plain
 
     for event in connect().events(follow=follow):
         line = f"{time.strftime('%F %T', time.localtime(event.time))}  {event.subject}: {event.message}"
@@ -111,6 +111,8 @@ def describe(now: "Status") -> str:
         table(node_headings, list(_node_rows(now))) if now.nodes else "No workers to show.",
         table(shard_headings, list(_shard_rows(now))) if now.deployments else "Nothing is deployed.",
         *(printable(f"{each.name}: {each.reason}") for each in now.deployments if each.reason),
+        *(f"{each.name} is limited by {each.limit}." for each in now.deployments if each.limit),
+        *[f"The APIs and the dashboard are at {now.http_url}"] * bool(now.http_url),
         *["The state was restored, so no chunk is freed until `tensorherd weights collect`."] * now.collection_held,
     ]
     return "\n\n".join(parts)

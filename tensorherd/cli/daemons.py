@@ -11,7 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from tensorherd.cli.flags import flags_of
-from tensorherd.settings import CoordinatorSettings, WorkerSettings, state_home
+from tensorherd.errors import ConfigError
+from tensorherd.settings import HTTP_PORT, CoordinatorSettings, WorkerSettings, state_home
 
 app = typer.Typer()
 _UPS_OWN = ("dir", "name", "join", "listen", "advertise")
@@ -61,6 +62,7 @@ def up(
     """Run a coordinator and workers on this machine until Ctrl-C, and log in to them. TENSORHERD_* variables apply."""
     from tensorherd.local import LocalCluster
     from tensorherd.tokens import Token, log_in
+    from tensorherd.wire.server import check_free
 
     for number in (signal.SIGINT, signal.SIGTERM):  # A shell starts background jobs with the first ignored.
         signal.signal(number, signal.default_int_handler)
@@ -69,6 +71,8 @@ def up(
         {key: value for key, value in declared.variables(os.environ).items() if key not in _UPS_OWN}
         for declared in (WorkerSettings, CoordinatorSettings)
     )
+    with contextlib.suppress(ConfigError):  # Otherwise it takes any free port.
+        coordinating.setdefault("http", f"127.0.0.1:{check_free('127.0.0.1', range(HTTP_PORT, HTTP_PORT + 1))}")
     print("Starting the daemons...", flush=True)
     with (
         contextlib.suppress(KeyboardInterrupt),
@@ -76,6 +80,8 @@ def up(
     ):
         if kept := log_in(Token.parse(local.token)):
             print(f"Your login to another cluster was moved to {kept}.")
+        if url := local.url:
+            print(f"The APIs and the dashboard are at {url}")
         print(f"Ready, with logs in {local.dir}. In another terminal: tensorherd deploy MODEL", flush=True)
         while True:
             local.check()

@@ -5,6 +5,7 @@ tensor ranks, two in every layer, that takes several times as long as the networ
 """
 
 import contextlib
+import itertools
 import logging
 import socket
 import ssl
@@ -26,7 +27,7 @@ from tensorherd.wire.server import bind_free
 log = logging.getLogger(__name__)
 
 OPEN_SECONDS, POLL_SECONDS, EXPLAIN_SECONDS, SILENT_SECONDS = 2, 0.2, 3, 20
-_HELLO = struct.Struct("<QI")
+_HELLO, _HEADER = struct.Struct("<QI"), struct.Struct("<QQ")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class LaneGroup(Group):
     def __init__(self, meeting: Meeting, compression: Compression, ends: Ends) -> None:
         super().__init__(meeting, compression)
         self._ends, self._lanes = ends, dict[int, ssl.SSLSocket]()
+        self._sums = itertools.count()
         try:
             self._open()
         except (OSError, ConfigError, struct.error) as error:
@@ -59,31 +61,35 @@ class LaneGroup(Group):
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if not self._lanes or not 0 < tensor.nbytes <= DIRECT_BYTES:
             return super().all_reduce(tensor)
-        own = tensor.cpu().contiguous()
+        own, header = tensor.cpu().contiguous(), _HEADER.pack(next(self._sums), tensor.nbytes)
         try:
             for lane in self._lanes.values():  # Its buffer has room, so this waits for no reader.
-                lane.sendall(own.view(-1).view(torch.uint8).numpy().data)
-            found = [own if rank == self.rank else self._receive(self._lanes[rank], own) for rank in range(self.size)]
+                lane.sendall(header + own.view(-1).view(torch.uint8).numpy().data)
+            found = [
+                own if rank == self.rank else self._receive(self._lanes[rank], header, own) for rank in range(self.size)
+            ]
         except OSError as error:
             self.meeting.until(bool, EXPLAIN_SECONDS)
             raise Unavailable(f"a connection between the tensor ranks failed: {error}") from None
         tensor.copy_(ordered_sum(found))
         return None
 
-    def _receive(self, lane: ssl.SSLSocket, like: torch.Tensor) -> torch.Tensor:
-        left = memoryview(data := bytearray(like.nbytes))
+    def _receive(self, lane: ssl.SSLSocket, header: bytes, like: torch.Tensor) -> torch.Tensor:
+        left = memoryview(data := bytearray(len(header) + like.nbytes))
         self.meeting.waiting = True
         while left:
             try:
                 if not (count := lane.recv_into(left)):
                     raise ConnectionResetError("it was closed")
                 left = left[count:]
+                if not data.startswith(header[: len(data) - len(left)]):
+                    raise Unavailable("the tensor ranks have fallen out of step")
             except TimeoutError as error:
                 if error.errno:  # The system's, rather than our own.
                     raise
                 self.meeting.check()
         self.meeting.waiting = False
-        return torch.frombuffer(data, dtype=like.dtype).view(like.shape)
+        return torch.frombuffer(data, dtype=like.dtype, offset=len(header)).view(like.shape)
 
     def _open(self) -> None:
         """Each member dials those before it."""

@@ -9,6 +9,7 @@ from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
 from tensorherd.v1 import node_pb2 as _node_pb2
+from tensorherd.v1 import store_pb2 as _store_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -69,10 +70,13 @@ class ClusterStatus(_message.Message):
     DEPLOYMENTS_FIELD_NUMBER: _builtins.int
     LEADER_FIELD_NUMBER: _builtins.int
     COLLECTION_HELD_FIELD_NUMBER: _builtins.int
+    HTTP_URL_FIELD_NUMBER: _builtins.int
     leader: _builtins.str
     """The address of the coordinator that leads."""
     collection_held: _builtins.bool
     """See Collect."""
+    http_url: _builtins.str
+    """Empty if HTTP is off."""
     @_builtins.property
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]: ...
     @_builtins.property
@@ -84,10 +88,11 @@ class ClusterStatus(_message.Message):
         deployments: _abc.Iterable[Global___DeploymentStatus] | None = ...,
         leader: _builtins.str = ...,
         collection_held: _builtins.bool = ...,
+        http_url: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["collection_held", b"collection_held", "deployments", b"deployments", "leader", b"leader", "nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["collection_held", b"collection_held", "deployments", b"deployments", "http_url", b"http_url", "leader", b"leader", "nodes", b"nodes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -246,6 +251,7 @@ class NodeStatus(_message.Message):
     ROLES_FIELD_NUMBER: _builtins.int
     STANDBY_FIELD_NUMBER: _builtins.int
     PATHS_FIELD_NUMBER: _builtins.int
+    STORE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """available, busy, draining, offline or failed."""
@@ -270,6 +276,8 @@ class NodeStatus(_message.Message):
     def paths(self) -> _containers.MessageMap[_builtins.str, _node_pb2.Path]:
         """By the name of the other worker. At most 64, and none in a cluster of more than 128."""
 
+    @_builtins.property
+    def store(self) -> _store_pb2.StoreStats: ...
     def __init__(
         self,
         *,
@@ -284,10 +292,11 @@ class NodeStatus(_message.Message):
         roles: _abc.Iterable[_builtins.str] | None = ...,
         standby: _builtins.bool = ...,
         paths: _abc.Mapping[_builtins.str, _node_pb2.Path] | None = ...,
+        store: _store_pb2.StoreStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["store", b"store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "labels", b"labels", "load", b"load", "name", b"name", "paths", b"paths", "planned_bytes", b"planned_bytes", "roles", b"roles", "standby", b"standby", "state", b"state", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "devices", b"devices", "labels", b"labels", "load", b"load", "name", b"name", "paths", b"paths", "planned_bytes", b"planned_bytes", "roles", b"roles", "standby", b"standby", "state", b"state", "store", b"store", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -305,6 +314,8 @@ class DeploymentStatus(_message.Message):
     MAX_CONTEXT_FIELD_NUMBER: _builtins.int
     REPLICAS_FIELD_NUMBER: _builtins.int
     SPEC_FIELD_NUMBER: _builtins.int
+    SPEED_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     state: _builtins.str
     """planning, deploying, ready, degraded, updating or failed."""
@@ -314,10 +325,14 @@ class DeploymentStatus(_message.Message):
     revision: _builtins.str
     """A Hub commit, the identity of a shared folder's files, or the number of a version in the store."""
     max_context: _builtins.int
+    limit: _builtins.str
+    """That of its slowest replica."""
     @_builtins.property
     def replicas(self) -> _containers.RepeatedCompositeFieldContainer[Global___ReplicaStatus]: ...
     @_builtins.property
     def spec(self) -> _struct_pb2.Struct: ...
+    @_builtins.property
+    def speed(self) -> Global___Speed: ...
     def __init__(
         self,
         *,
@@ -329,14 +344,43 @@ class DeploymentStatus(_message.Message):
         max_context: _builtins.int = ...,
         replicas: _abc.Iterable[Global___ReplicaStatus] | None = ...,
         spec: _struct_pb2.Struct | None = ...,
+        speed: Global___Speed | None = ...,
+        limit: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["spec", b"spec", "speed", b"speed"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_context", b"max_context", "model", b"model", "name", b"name", "reason", b"reason", "replicas", b"replicas", "revision", b"revision", "spec", b"spec", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["limit", b"limit", "max_context", b"max_context", "model", b"model", "name", b"name", "reason", b"reason", "replicas", b"replicas", "revision", b"revision", "spec", b"spec", "speed", b"speed", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeploymentStatus: _TypeAlias = DeploymentStatus  # noqa: Y015
+
+@_typing.final
+class Speed(_message.Message):
+    """Over the last five seconds. The times are means."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_PER_SECOND_FIELD_NUMBER: _builtins.int
+    FIRST_TOKEN_SECONDS_FIELD_NUMBER: _builtins.int
+    BETWEEN_TOKENS_SECONDS_FIELD_NUMBER: _builtins.int
+    tokens_per_second: _builtins.float
+    first_token_seconds: _builtins.float
+    between_tokens_seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        tokens_per_second: _builtins.float = ...,
+        first_token_seconds: _builtins.float = ...,
+        between_tokens_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["between_tokens_seconds", b"between_tokens_seconds", "first_token_seconds", b"first_token_seconds", "tokens_per_second", b"tokens_per_second"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Speed: _TypeAlias = Speed  # noqa: Y015
 
 @_typing.final
 class ReplicaStatus(_message.Message):
@@ -352,6 +396,8 @@ class ReplicaStatus(_message.Message):
     RETIRING_FIELD_NUMBER: _builtins.int
     INCOMING_FIELD_NUMBER: _builtins.int
     REQUESTS_FIELD_NUMBER: _builtins.int
+    LIMIT_FIELD_NUMBER: _builtins.int
+    LIMIT_SECONDS_FIELD_NUMBER: _builtins.int
     kv_tokens: _builtins.int
     id: _builtins.str
     version: _builtins.str
@@ -362,6 +408,9 @@ class ReplicaStatus(_message.Message):
     retiring: _builtins.bool
     requests: _builtins.int
     """Requests that this coordinator has sent it."""
+    limit: _builtins.str
+    """The stage or link that has lately taken longest over a step, and how long."""
+    limit_seconds: _builtins.float
     @_builtins.property
     def shards(self) -> _containers.RepeatedCompositeFieldContainer[Global___ShardStatus]: ...
     @_builtins.property
@@ -383,10 +432,12 @@ class ReplicaStatus(_message.Message):
         retiring: _builtins.bool = ...,
         incoming: _abc.Iterable[Global___ShardStatus] | None = ...,
         requests: _builtins.int = ...,
+        limit: _builtins.str = ...,
+        limit_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["breaker", b"breaker", "healthy", b"healthy", "id", b"id", "incoming", b"incoming", "kv_tokens", b"kv_tokens", "requests", b"requests", "retiring", b"retiring", "shards", b"shards", "usage", b"usage", "version", b"version"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["breaker", b"breaker", "healthy", b"healthy", "id", b"id", "incoming", b"incoming", "kv_tokens", b"kv_tokens", "limit", b"limit", "limit_seconds", b"limit_seconds", "requests", b"requests", "retiring", b"retiring", "shards", b"shards", "usage", b"usage", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -406,6 +457,7 @@ class ShardStatus(_message.Message):
     TRAFFIC_FIELD_NUMBER: _builtins.int
     RANK_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
+    BUSY_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     device: _builtins.str
     state: _builtins.str
@@ -416,6 +468,8 @@ class ShardStatus(_message.Message):
     rank: _builtins.int
     """Its place among the tensor ranks of its stage."""
     ranks: _builtins.int
+    busy: _builtins.float
+    """The share of the last second that it spent computing."""
     @_builtins.property
     def layers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The first layer, and the one after the last."""
@@ -437,10 +491,11 @@ class ShardStatus(_message.Message):
         traffic: _node_pb2.Traffic | None = ...,
         rank: _builtins.int = ...,
         ranks: _builtins.int = ...,
+        busy: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["progress", b"progress", "traffic", b"traffic"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "error", b"error", "layers", b"layers", "memory_bytes", b"memory_bytes", "node", b"node", "progress", b"progress", "rank", b"rank", "ranks", b"ranks", "state", b"state", "traffic", b"traffic"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "device", b"device", "error", b"error", "layers", b"layers", "memory_bytes", b"memory_bytes", "node", b"node", "progress", b"progress", "rank", b"rank", "ranks", b"ranks", "state", b"state", "traffic", b"traffic"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -453,24 +508,36 @@ class CreateTokenRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     SCOPE_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    MAX_REQUESTS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     scope: _builtins.str
-    """infer, operator, admin or join."""
+    """infer, monitor, operator, admin or join."""
     ttl_seconds: _builtins.float
     """Without it a join token lasts for the coordinator's join_ttl, and any other until it is revoked."""
+    max_requests: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         scope: _builtins.str = ...,
         ttl_seconds: _builtins.float | None = ...,
+        models: _abc.Iterable[_builtins.str] | None = ...,
+        max_requests: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_requests", b"_max_requests", "_ttl_seconds", b"_ttl_seconds", "max_requests", b"max_requests", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds", "name", b"name", "scope", b"scope", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_requests", b"_max_requests", "_ttl_seconds", b"_ttl_seconds", "max_requests", b"max_requests", "models", b"models", "name", b"name", "scope", b"scope", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_requests: _TypeAlias = _typing.Literal["max_requests"]  # noqa: Y015
+    _WhichOneofArgType__max_requests: _TypeAlias = _typing.Literal["_max_requests", b"_max_requests"]  # noqa: Y015
     _WhichOneofReturnType__ttl_seconds: _TypeAlias = _typing.Literal["ttl_seconds"]  # noqa: Y015
     _WhichOneofArgType__ttl_seconds: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_requests) -> _WhichOneofReturnType__max_requests | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__ttl_seconds) -> _WhichOneofReturnType__ttl_seconds | None: ...
 
 Global___CreateTokenRequest: _TypeAlias = CreateTokenRequest  # noqa: Y015
@@ -503,12 +570,22 @@ class TokenInfo(_message.Message):
     CREATED_AT_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     REVOKED_FIELD_NUMBER: _builtins.int
+    MODELS_FIELD_NUMBER: _builtins.int
+    MAX_REQUESTS_FIELD_NUMBER: _builtins.int
+    USAGE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     scope: _builtins.str
     created_at: _builtins.float
     """Seconds since 1970. An expiry of 0 means never."""
     expires_at: _builtins.float
     revoked: _builtins.bool
+    max_requests: _builtins.int
+    @_builtins.property
+    def models(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The only deployments that it may call, and the most calls that it may have under way. Empty and 0 are no limit."""
+
+    @_builtins.property
+    def usage(self) -> Global___TokenUsage: ...
     def __init__(
         self,
         *,
@@ -517,14 +594,42 @@ class TokenInfo(_message.Message):
         created_at: _builtins.float = ...,
         expires_at: _builtins.float = ...,
         revoked: _builtins.bool = ...,
+        models: _abc.Iterable[_builtins.str] | None = ...,
+        max_requests: _builtins.int = ...,
+        usage: Global___TokenUsage | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "name", b"name", "revoked", b"revoked", "scope", b"scope"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "max_requests", b"max_requests", "models", b"models", "name", b"name", "revoked", b"revoked", "scope", b"scope", "usage", b"usage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___TokenInfo: _TypeAlias = TokenInfo  # noqa: Y015
+
+@_typing.final
+class TokenUsage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: _builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
+    ANSWER_TOKENS_FIELD_NUMBER: _builtins.int
+    requests: _builtins.int
+    prompt_tokens: _builtins.int
+    answer_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        requests: _builtins.int = ...,
+        prompt_tokens: _builtins.int = ...,
+        answer_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["answer_tokens", b"answer_tokens", "prompt_tokens", b"prompt_tokens", "requests", b"requests"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TokenUsage: _TypeAlias = TokenUsage  # noqa: Y015
 
 @_typing.final
 class TokenList(_message.Message):

@@ -119,14 +119,14 @@ class ClusterServicer(object):
     """
 
     def Identify(self, request, context):
-        """Describes the caller's own token. Scope: infer.
+        """Describes the caller's own token. Scope: infer or monitor.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Status(self, request, context):
-        """Scope: operator. With `infer`, only the names, models and states of deployments.
+        """Scope: monitor. With `infer`, only the names, models and states of deployments.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -154,7 +154,7 @@ class ClusterServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def Events(self, request, context):
-        """The latest, oldest first. Scope: operator.
+        """The latest, oldest first. Scope: monitor.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -36,9 +36,9 @@ class ClusterStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ClusterAsyncStub: ...
     Identify: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.TokenInfo]
-    """Describes the caller's own token. Scope: infer."""
+    """Describes the caller's own token. Scope: infer or monitor."""
     Status: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.ClusterStatus]
-    """Scope: operator. With `infer`, only the names, models and states of deployments."""
+    """Scope: monitor. With `infer`, only the names, models and states of deployments."""
     Plan: _grpc.UnaryUnaryMultiCallable[_plan_pb2.PlanRequest, _plan_pb2.PlanReply]
     """What Deploy would do. Scope: operator."""
     Deploy: _grpc.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]
@@ -46,7 +46,7 @@ class ClusterStub:
     Update: _grpc.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]
     """Like Deploy. The spec holds the name and the keys that change, with null for a default. Scope: operator."""
     Events: _grpc.UnaryStreamMultiCallable[_cluster_pb2.EventsRequest, _cluster_pb2.Event]
-    """The latest, oldest first. Scope: operator."""
+    """The latest, oldest first. Scope: monitor."""
     Undeploy: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]
     """Returns when the shards on live nodes have stopped. Scope: operator."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.CreateTokenRequest, _cluster_pb2.CreatedToken]
@@ -69,9 +69,9 @@ class ClusterAsyncStub(ClusterStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Identify: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.TokenInfo]  # type: ignore[assignment]
-    """Describes the caller's own token. Scope: infer."""
+    """Describes the caller's own token. Scope: infer or monitor."""
     Status: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.ClusterStatus]  # type: ignore[assignment]
-    """Scope: operator. With `infer`, only the names, models and states of deployments."""
+    """Scope: monitor. With `infer`, only the names, models and states of deployments."""
     Plan: _aio.UnaryUnaryMultiCallable[_plan_pb2.PlanRequest, _plan_pb2.PlanReply]  # type: ignore[assignment]
     """What Deploy would do. Scope: operator."""
     Deploy: _aio.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]  # type: ignore[assignment]
@@ -79,7 +79,7 @@ class ClusterAsyncStub(ClusterStub):
     Update: _aio.UnaryStreamMultiCallable[_cluster_pb2.DeployRequest, _cluster_pb2.DeploymentStatus]  # type: ignore[assignment]
     """Like Deploy. The spec holds the name and the keys that change, with null for a default. Scope: operator."""
     Events: _aio.UnaryStreamMultiCallable[_cluster_pb2.EventsRequest, _cluster_pb2.Event]  # type: ignore[assignment]
-    """The latest, oldest first. Scope: operator."""
+    """The latest, oldest first. Scope: monitor."""
     Undeploy: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]  # type: ignore[assignment]
     """Returns when the shards on live nodes have stopped. Scope: operator."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_cluster_pb2.CreateTokenRequest, _cluster_pb2.CreatedToken]  # type: ignore[assignment]
@@ -105,7 +105,7 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request: _empty_pb2.Empty,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.TokenInfo, _abc.Awaitable[_cluster_pb2.TokenInfo]]:
-        """Describes the caller's own token. Scope: infer."""
+        """Describes the caller's own token. Scope: infer or monitor."""
 
     @_abc_1.abstractmethod
     def Status(
@@ -113,7 +113,7 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request: _empty_pb2.Empty,
         context: _ServicerContext,
     ) -> _typing.Union[_cluster_pb2.ClusterStatus, _abc.Awaitable[_cluster_pb2.ClusterStatus]]:
-        """Scope: operator. With `infer`, only the names, models and states of deployments."""
+        """Scope: monitor. With `infer`, only the names, models and states of deployments."""
 
     @_abc_1.abstractmethod
     def Plan(
@@ -145,7 +145,7 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         request: _cluster_pb2.EventsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_cluster_pb2.Event], _abc.AsyncIterator[_cluster_pb2.Event]]:
-        """The latest, oldest first. Scope: operator."""
+        """The latest, oldest first. Scope: monitor."""
 
     @_abc_1.abstractmethod
     def Undeploy(

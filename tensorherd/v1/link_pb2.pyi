@@ -169,7 +169,7 @@ class Tensor(_message.Message):
     rounded_from: _builtins.str
     """The dtype that it had before it was rounded for the wire, to bfloat16 or int8."""
     scales: _builtins.bytes
-    """For int8: a bfloat16 for each 32 values."""
+    """For int8: a bfloat16 for each 32 values of a row."""
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     def __init__(

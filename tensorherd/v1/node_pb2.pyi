@@ -316,6 +316,7 @@ class Heartbeat(_message.Message):
     PATHS_FIELD_NUMBER: _builtins.int
     DISK_FREE_FIELD_NUMBER: _builtins.int
     DISK_BANDWIDTH_FIELD_NUMBER: _builtins.int
+    STORE_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """Drawn at each start, which tells a reconnection from a second worker with a copied directory."""
     host: _builtins.str
@@ -349,6 +350,8 @@ class Heartbeat(_message.Message):
     def paths(self) -> Global___Paths:
         """Left out while they have not changed on this stream."""
 
+    @_builtins.property
+    def store(self) -> _store_pb2.StoreStats: ...
     def __init__(
         self,
         *,
@@ -369,10 +372,11 @@ class Heartbeat(_message.Message):
         paths: Global___Paths | None = ...,
         disk_free: _builtins.int = ...,
         disk_bandwidth: _builtins.float = ...,
+        store: _store_pb2.StoreStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings", "paths", b"paths"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings", "paths", b"paths", "store", b"store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_bandwidth", b"disk_bandwidth", "disk_budget", b"disk_budget", "disk_free", b"disk_free", "holdings", b"holdings", "host", b"host", "labels", b"labels", "load", b"load", "other_hosts", b"other_hosts", "paths", b"paths", "port", b"port", "roles", b"roles", "run", b"run", "shards", b"shards", "standby", b"standby", "stopping", b"stopping", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_bandwidth", b"disk_bandwidth", "disk_budget", b"disk_budget", "disk_free", b"disk_free", "holdings", b"holdings", "host", b"host", "labels", b"labels", "load", b"load", "other_hosts", b"other_hosts", "paths", b"paths", "port", b"port", "roles", b"roles", "run", b"run", "shards", b"shards", "standby", b"standby", "stopping", b"stopping", "store", b"store", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -395,6 +399,8 @@ class ShardReport(_message.Message):
     TICKS_FIELD_NUMBER: _builtins.int
     CRASHES_FIELD_NUMBER: _builtins.int
     FAILED_STARTS_FIELD_NUMBER: _builtins.int
+    STEP_SECONDS_FIELD_NUMBER: _builtins.int
+    LINK_SECONDS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """pending, loading, ready or failed."""
     port: _builtins.int
@@ -411,6 +417,9 @@ class ShardReport(_message.Message):
     crashes: _builtins.int
     """Set by the agent: the times that its process has ended, and how many of those since it was last ready."""
     failed_starts: _builtins.int
+    step_seconds: _builtins.float
+    """What recent steps took to compute, and by the link's measured speed to reach the next stage."""
+    link_seconds: _builtins.float
     @_builtins.property
     def error(self) -> _model_pb2.Error: ...
     @_builtins.property
@@ -437,10 +446,12 @@ class ShardReport(_message.Message):
         ticks: _builtins.int = ...,
         crashes: _builtins.int = ...,
         failed_starts: _builtins.int = ...,
+        step_seconds: _builtins.float = ...,
+        link_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "progress", b"progress", "traffic", b"traffic", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "crashes", b"crashes", "error", b"error", "failed_starts", b"failed_starts", "loaded", b"loaded", "port", b"port", "progress", b"progress", "state", b"state", "ticks", b"ticks", "traffic", b"traffic", "unreachable", b"unreachable", "usage", b"usage", "working", b"working"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "crashes", b"crashes", "error", b"error", "failed_starts", b"failed_starts", "link_seconds", b"link_seconds", "loaded", b"loaded", "port", b"port", "progress", b"progress", "state", b"state", "step_seconds", b"step_seconds", "ticks", b"ticks", "traffic", b"traffic", "unreachable", b"unreachable", "usage", b"usage", "working", b"working"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -108,7 +108,8 @@ class Step(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     SEGMENTS_FIELD_NUMBER: _builtins.int
     SAMPLED_FIELD_NUMBER: _builtins.int
-    LOGPROBS_FIELD_NUMBER: _builtins.int
+    SCORES_FIELD_NUMBER: _builtins.int
+    TARGET_SCORES_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
     JOB_FIELD_NUMBER: _builtins.int
@@ -135,7 +136,11 @@ class Step(_message.Message):
         """
 
     @_builtins.property
-    def logprobs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]: ...
+    def scores(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Score]:
+        """One for each of those, and one for each of the segments' `targets`."""
+
+    @_builtins.property
+    def target_scores(self) -> _containers.RepeatedCompositeFieldContainer[_inference_pb2.Score]: ...
     @_builtins.property
     def dropped(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Slots whose sequences have gone."""
@@ -157,7 +162,8 @@ class Step(_message.Message):
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         segments: _abc.Iterable[Global___Segment] | None = ...,
         sampled: _abc.Iterable[_builtins.int] | None = ...,
-        logprobs: _abc.Iterable[_builtins.float] | None = ...,
+        scores: _abc.Iterable[_inference_pb2.Score] | None = ...,
+        target_scores: _abc.Iterable[_inference_pb2.Score] | None = ...,
         pages: _builtins.int = ...,
         dropped: _abc.Iterable[_builtins.int] | None = ...,
         job: Global___Job | None = ...,
@@ -166,7 +172,7 @@ class Step(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "dropped", b"dropped", "errors", b"errors", "incarnation", b"incarnation", "job", b"job", "logprobs", b"logprobs", "number", b"number", "pages", b"pages", "sampled", b"sampled", "seconds", b"seconds", "segments", b"segments", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "dropped", b"dropped", "errors", b"errors", "incarnation", b"incarnation", "job", b"job", "number", b"number", "pages", b"pages", "sampled", b"sampled", "scores", b"scores", "seconds", b"seconds", "segments", b"segments", "target_scores", b"target_scores", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -241,6 +247,10 @@ class Segment(_message.Message):
     APART_FIELD_NUMBER: _builtins.int
     PASSAGE_FIELD_NUMBER: _builtins.int
     GUESSES_FIELD_NUMBER: _builtins.int
+    ALLOWED_FIELD_NUMBER: _builtins.int
+    TARGETS_FIELD_NUMBER: _builtins.int
+    ALTERNATIVES_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
     slot: _builtins.int
     """Keys what stages keep for the sequence besides pages. A segment that starts at 0 clears it."""
     start: _builtins.int
@@ -252,6 +262,11 @@ class Segment(_message.Message):
     """It has inputs besides its tokens, and runs by itself."""
     guesses: _builtins.int
     """So many of its last tokens are guesses at the answer."""
+    allowed: _builtins.bytes
+    """A bit for each token that the sample may be, compressed by zlib. Empty allows all."""
+    alternatives: _builtins.int
+    request_id: _builtins.str
+    """With its first segment, for the logs."""
     @_builtins.property
     def pages(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The sequence's KV pages, up to its last token in this step."""
@@ -266,6 +281,10 @@ class Segment(_message.Message):
 
     @_builtins.property
     def passage(self) -> Global___Passage: ...
+    @_builtins.property
+    def targets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """To be scored: the tokens of the prompt that follow its first ones, with so many of the likeliest each."""
+
     def __init__(
         self,
         *,
@@ -280,10 +299,14 @@ class Segment(_message.Message):
         apart: _builtins.bool = ...,
         passage: Global___Passage | None = ...,
         guesses: _builtins.int = ...,
+        allowed: _builtins.bytes = ...,
+        targets: _abc.Iterable[_builtins.int] | None = ...,
+        alternatives: _builtins.int = ...,
+        request_id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["passage", b"passage", "setup", b"setup"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["apart", b"apart", "count", b"count", "guesses", b"guesses", "length", b"length", "pages", b"pages", "passage", b"passage", "sample", b"sample", "setup", b"setup", "slot", b"slot", "start", b"start", "window_pages", b"window_pages"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["allowed", b"allowed", "alternatives", b"alternatives", "apart", b"apart", "count", b"count", "guesses", b"guesses", "length", b"length", "pages", b"pages", "passage", b"passage", "request_id", b"request_id", "sample", b"sample", "setup", b"setup", "slot", b"slot", "start", b"start", "targets", b"targets", "window_pages", b"window_pages"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2,9 +2,11 @@
 
 import datetime
 import hashlib
+import ipaddress
 import secrets
 import ssl
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -54,13 +56,17 @@ def tls_context(credentials: Credentials, *, server: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.verify_mode, context.minimum_version = ssl.CERT_REQUIRED, ssl.TLSVersion.TLSv1_3
     context.load_verify_locations(cadata=credentials.authority.decode())
-    # ssl reads a key only from a file, so that gets it under a password which stays in memory.
+    load_credentials(context, credentials)
+    return context
+
+
+def load_credentials(context: ssl.SSLContext, credentials: Credentials) -> None:
+    """ssl reads a key only from a file, so that gets it under a password which stays in memory."""
     locked = serialization.BestAvailableEncryption(password := secrets.token_hex().encode())
     with tempfile.NamedTemporaryFile(buffering=0) as file:
         file.write(_private(credentials.key).private_bytes(_PEM, serialization.PrivateFormat.PKCS8, locked))
         file.write(credentials.certificate)
         context.load_cert_chain(file.name, password=password)
-    return context
 
 
 def new_key() -> bytes:
@@ -119,12 +125,18 @@ class Authority:
         )
         return cls(builder.sign(_private(key), hashes.SHA256()).public_bytes(_PEM), key)
 
-    def issue(self, name: str, key: ec.EllipticCurvePublicKey, seconds: float) -> bytes:
-        uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
+    def issue(self, name: str, key: ec.EllipticCurvePublicKey, seconds: float, hosts: Sequence[str] = ()) -> bytes:
+        """With `hosts`, it is for a web server at those, and proves nothing within the cluster."""
+        uses = x509.ExtendedKeyUsage(
+            [ExtendedKeyUsageOID.SERVER_AUTH, *[ExtendedKeyUsageOID.CLIENT_AUTH] * (not hosts)]
+        )
+        names = (
+            [_host_name(each) for each in hosts if not each.endswith(".tensorherd")] if hosts else [x509.DNSName(name)]
+        )
         builder = (
             _builder(_subject(name), self._parsed.subject, key, seconds)
             .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+            .add_extension(x509.SubjectAlternativeName(names), critical=False)
             .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(_private(self.key).public_key()), False)
             .add_extension(uses, critical=False)
         )
@@ -133,10 +145,17 @@ class Authority:
             builder = builder.add_extension(x509.UnrecognizedExtension(_CA_EXTENSION, carried), critical=False)
         return builder.sign(_private(self.key), hashes.SHA256()).public_bytes(_PEM)
 
-    def credentials(self, name: str, seconds: float) -> Credentials:
+    def credentials(self, name: str, seconds: float, hosts: Sequence[str] = ()) -> Credentials:
         """A new key with its certificate."""
         key = new_key()
-        return Credentials(self.certificate, key, self.issue(name, _private(key).public_key(), seconds))
+        return Credentials(self.certificate, key, self.issue(name, _private(key).public_key(), seconds, hosts))
+
+
+def _host_name(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host.encode("idna").decode())
 
 
 def _private(key: bytes) -> ec.EllipticCurvePrivateKey:

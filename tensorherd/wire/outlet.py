@@ -33,6 +33,10 @@ class Outlet:
     def rate(self) -> float:
         return self._link.rate if self._link else math.inf
 
+    def seconds(self, size: float) -> float:
+        """For so many bytes to arrive."""
+        return self._link.latency + size / self._link.rate if self._link and self.is_open else 0
+
     def aim(self, peer: Peer) -> None:
         self.dialer.aim(peer)
 

@@ -1,17 +1,17 @@
 """torch tensors as bytes and back: bit for bit, unless a rounding is named."""
 
+import math
 import warnings
 from collections.abc import Sequence
 
 import torch
 
 from tensorherd.errors import BadData, InvalidRequest
-from tensorherd.specs import QUANTISED_GROUP
 from tensorherd.v1.link_pb2 import Tensor
 from tensorherd.wire.codecs import Bytes, decompress
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.dtypes import DTYPES, tensor_bytes
-from tensorherd.wire.rounding import narrowed, widened
+from tensorherd.wire.rounding import narrowed, scales_shape, widened
 
 MAX_TENSOR_BYTES = 2**30
 
@@ -63,8 +63,8 @@ def decode(message: Tensor) -> torch.Tensor:
     tensor = from_bytes(data, message.dtype, message.shape)
     if not message.rounded_from:
         return tensor
-    groups, scales = -(-size // QUANTISED_GROUP), message.scales
-    if (message.dtype, len(scales)) not in (("bfloat16", 0), ("int8", 2 * groups)):
+    groups, scales = scales_shape(message.shape), message.scales
+    if (message.dtype, len(scales)) not in (("bfloat16", 0), ("int8", 2 * math.prod(groups))):
         raise BadData("the scales of a rounded tensor do not fit it")
-    factors = from_bytes(scales, "bfloat16", (groups, 1)) if message.dtype == "int8" else None
+    factors = from_bytes(scales, "bfloat16", groups) if message.dtype == "int8" else None
     return widened(tensor, factors, getattr(torch, message.rounded_from))

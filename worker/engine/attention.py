@@ -40,6 +40,8 @@ class Run:
     """For each layer, one for each call of attention. Without them, a flat pass only takes notes."""
     group: Group | None = None
     """The stage's tensor ranks."""
+    recording: bool = False
+    """The pass must serve every later batch of its size."""
     last_only: bool = False
     """Only the last token's logits are wanted."""
     products: Callable[[Any, torch.Tensor], torch.Tensor] | None = None
@@ -105,7 +107,9 @@ def _attention(
         if not regular or query.shape[3] != key.shape[3] or not query.dtype == key.dtype == value.dtype:
             raise UnsupportedModel("its attention does not take one query, key and value for each token")
         window = attention_mask.window() if isinstance(attention_mask, MaskRule) else sliding_window or 0
-        run.shapes[run.layer].append(AttentionShape(key.shape[1], key.shape[3], value.shape[3], window))
+        run.shapes[run.layer].append(
+            AttentionShape(key.shape[1], key.shape[3], value.shape[3], window, query.shape[1] // key.shape[1])
+        )
         run.kv_heads[module] = key.shape[1]
         return query.new_zeros(1, query.shape[2], query.shape[1], value.shape[3]), None
     pages = run.pages[run.layer][run.calls]

@@ -26,6 +26,8 @@ class AttentionShape:
     value_size: int
     window: int
     """How many tokens a query sees, itself included. 0 is all."""
+    group: int = 1
+    """The heads that share a KV head."""
 
 
 class Matrix(Protocol):

@@ -44,11 +44,13 @@ class _Graphs:
         # A graph would silently leave out Python that must run at each step, and a tape finds that.
         if any(operation.kind is Kind.OPAQUE for operation in record(step, inputs)[0]):
             raise Unrecordable("Python that depends on the batch")
-        graph = torch.cuda.CUDAGraph()
+        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         try:
             with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
                 result = step()
         except RuntimeError as error:
+            torch.cuda.set_stream(stream)  # torch leaves a failed capture on its own stream.
+            log.warning("steps run without CUDA graphs, so more slowly: %s", error)
             raise Unrecordable(str(error)) from None
 
         def replay() -> Any:
@@ -85,7 +87,7 @@ class CudaBackend(TorchBackend):
         tokens, chance = 5 * PAGE_TOKENS, torch.Generator().manual_seed(0)
         batch = Batch(Limits(tokens, 1, tokens, tokens), self.device)
         batch.fill(Step(token_ids=[0] * tokens, segments=[Segment(count=tokens, pages=[3, 0, 4, 1, 2])]))
-        sizes = ((2, shape.key_size), (1, shape.key_size), (1, shape.value_size))
+        sizes = ((shape.group, shape.key_size), (1, shape.key_size), (1, shape.value_size))
         query, key, value = (
             torch.randn(1, group * shape.kv_heads, tokens, size, generator=chance).to(self.device, self.dtype)
             for group, size in sizes

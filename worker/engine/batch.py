@@ -99,7 +99,8 @@ class Batch:
             own = slice(self.tokens, self.tokens + count)
             lengths[own], positions[own], segment_of[own] = segment.length, range(start, start + count), index
             self.tokens += count
-            for row in range(self.tokens - 1 - segment.guesses, self.tokens) if segment.sample else ():
+            drawn = range(self.tokens - 1 - segment.guesses, self.tokens) if segment.sample else ()
+            for row in (*range(own.start, own.stop)[: len(segment.targets)], *drawn):
                 sampled[self.samples] = row
                 self.samples += 1
         if self.tokens != len(step.token_ids) or self.tokens > len(token_ids):
@@ -107,4 +108,10 @@ class Batch:
         token_ids[: self.tokens] = list(step.token_ids)
         live[0], samples[0], self.size = self.tokens, self.samples, self.tokens
         if self.placed is not self.host:
-            self.placed.memory.copy_(staged(self.host.memory, self.placed.memory.device), non_blocking=True)
+            used = int(self.host.table.storage_offset()) + table[: len(step.segments)].size
+            self.placed.memory[:used].copy_(
+                staged(self.host.memory[:used], self.placed.memory.device), non_blocking=True
+            )
+            if limits.window:
+                rows = self.host.window_table[: len(step.segments)]
+                self.placed.window_table[: len(rows)].copy_(staged(rows, self.placed.memory.device), non_blocking=True)

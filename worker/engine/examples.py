@@ -73,7 +73,7 @@ class Examples:
         cases = [Case(self._tokens(module, size + ANSWER, chance), size, {}) for size in PROMPTS]
         for size in ((56, 84), (112, 56)) if method.images else ():
             content = [{"type": "image", "image": _image(size, chance)}, {"type": "text", "text": "What is it?"}]
-            prompt, inputs = see(self.processor, [{"role": "user", "content": content}])
+            prompt, inputs = see(self.processor, [{"role": "user", "content": content}], add_generation_prompt=True)
             cases.insert(
                 0, Case([*map(self._renumber, prompt), *self._tokens(module, ANSWER, chance)], len(prompt), inputs)
             )

@@ -70,17 +70,21 @@ class Flat:
             self._batch.size = size
             inputs = [self._batch.placed.memory, *self._inputs.values()]
             try:
-                self._replays[size] = self._within_run(functools.partial(self._record, self._forward, inputs))
+                self._replays[size] = self._within_run(
+                    functools.partial(self._record, self._forward, inputs), recording=True
+                )
             except Unrecordable as reason:
                 log.debug("steps cannot be recorded, because of %s", reason)
                 self._record, self._replays = None, {}
         return self._replays.get(size)
 
-    def _within_run(self, function: Callable[[], Any], group: Group | None = None) -> Any:
-        model, resize = self._model, functools.partial(resized, tokens=self._batch.size)
-        relay = Relay(self._layers, model.count, model.last_use, model.device, resize)
-        with model.running(Run(relay, self._batch, self._pages, group)):
+    def _within_run(self, function: Callable[[], Any], group: Group | None = None, *, recording: bool = False) -> Any:
+        with self._model.running(Run(self._relay(), self._batch, self._pages, group, recording)):
             return function()
+
+    def _relay(self) -> Relay:
+        model, resize = self._model, functools.partial(resized, tokens=self._batch.size)
+        return Relay(self._layers, model.count, model.last_use, model.device, resize)
 
     def _input_views(self) -> Tensors:
         shapes = {name: self._survey.carried[name].shape_for(self._batch.size) for name in self._inputs}
@@ -88,8 +92,7 @@ class Flat:
 
     def _forward(self) -> Tensors:
         run = current_run.get()
-        relay = run.relay
-        assert isinstance(relay, Relay)
+        relay = run.relay = self._relay()  # A recorder may run it more than once.
         relay.outlines, relay.tensors = dict(self._survey.outlines), self._input_views()
         try:
             return {"logits": self._model.flat_forward(run, self._mask[:, : self._batch.size])}

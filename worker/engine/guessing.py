@@ -10,7 +10,8 @@ from collections.abc import Sequence
 
 MOST_GUESSES = 15
 LONGEST_SEARCH, LONGEST_MATCH = 8, 24
-LEAST_CHANCE = 0.1
+LEAST_CHANCE = 0.25
+FORGETTING = 1.05
 MEMORY = 64
 """Outcomes over which the odds of each length of match are averaged."""
 
@@ -22,9 +23,10 @@ class Pace:
         self._sweep = self._token = math.inf
 
     def note(self, tokens: int, seconds: float) -> None:
-        """Whatever else runs on the hosts only ever slows a step, so the least counts."""
+        """Whatever else runs on the hosts only ever slows a step, so the least counts, until it is long ago."""
         if seconds > 0:
-            self._sweep, self._token = min(self._sweep, seconds), min(self._token, seconds / tokens)
+            self._sweep = min(self._sweep * FORGETTING ** (tokens == 1), seconds)
+            self._token = min(self._token * FORGETTING ** (tokens >= 4 * self.balance), seconds / tokens)
 
     @property
     def balance(self) -> float:

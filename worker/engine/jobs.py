@@ -30,6 +30,8 @@ class Task:
     works: list["Work"] = field(default_factory=list)
     rows_left: int = 0
     is_check: bool = False
+    uncounted: int = 0
+    """Tokens or patches that no piece has reported yet."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,6 +77,7 @@ class Tasks:
                 else self._forward(task, request)
             )
         task.rows_left = sum(len(work.rows) or 1 for work in task.works)
+        task.uncounted = sum((len(work.rows) or 1) * work.length for work in task.works)
         return task
 
     def _forward(self, task: Task, request: GenerateRequest) -> list[Work]:

@@ -32,9 +32,9 @@ def decode_images(files: Sequence[bytes]) -> list[Image.Image]:
     return images
 
 
-def see(processor: Any, messages: list[dict[str, Any]]) -> tuple[list[int], Tensors]:
+def see(processor: Any, messages: list[dict[str, Any]], **options: Any) -> tuple[list[int], Tensors]:
     """The prompt's tokens, and its other inputs. The messages hold decoded images, so nothing is fetched."""
-    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
+    options |= {"tokenize": True, "return_dict": True, "return_tensors": "pt"}
     made = {
         name: each for name, each in processor.apply_chat_template(messages, **options).items() if torch.is_tensor(each)
     }

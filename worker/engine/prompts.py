@@ -1,5 +1,7 @@
 """Turns a request into tokens and a complete set of sampling values, or refuses it."""
 
+import dataclasses
+import functools
 import secrets
 from dataclasses import dataclass
 from typing import Any
@@ -8,18 +10,20 @@ import torch
 
 from tensorherd.errors import BadData, InvalidRequest
 from tensorherd.sampling import check_sampling
-from tensorherd.v1.inference_pb2 import GenerateRequest, Part, Piece, Sampling
+from tensorherd.v1.inference_pb2 import GenerateRequest, Sampling, Score
+from tensorherd.worker.engine.chat.grammars import Vocabulary
+from tensorherd.worker.engine.chat.reading import Chats, Read, constrain
+from tensorherd.worker.engine.chat.replies import Reply
+from tensorherd.worker.engine.chat.spelling import Spelling
+from tensorherd.worker.engine.chat.transcript import Transcript
+from tensorherd.worker.engine.generation import Generation
 from tensorherd.worker.engine.inputs import Inputs
-from tensorherd.worker.engine.media import decode_images, see
 from tensorherd.worker.engine.relay import Tensors
 from tensorherd.worker.engine.rules import rules_for
-from tensorherd.worker.engine.scheduler import Sequence
-from tensorherd.worker.engine.transcript import Transcript
 
 MAX_CHARACTERS_A_TOKEN = 64
 """Text longer than this for each token of the context is refused without being tokenised."""
 _ASKS_FOR_CHANCE = ("top_k", "top_p", "min_p", "seed")
-_NO_TEMPLATE = "this model has no chat template; give it plain text, with `generate` or `chat --raw`"
 
 
 @dataclass(frozen=True)
@@ -32,27 +36,8 @@ class Senses:
     no_images: str = ""
 
 
-@dataclass(eq=False)
-class Generation(Sequence):
-    """A sequence that knows how its answer reads and ends."""
-
-    transcript: Transcript
-    end_tokens: frozenset[int]
-
-    def piece(self, token: int, logprob: float) -> Piece:
-        """For the token that was just appended."""
-        ended = token in self.end_tokens
-        full = len(self.tokens) - self.prompt_length >= self.sampling.max_tokens
-        text = self.transcript.add(None if ended else token, last=ended or full)
-        piece = Piece(text=text, token_ids=[token], logprobs=[logprob] if self.sampling.logprobs else [])
-        if ended or full or self.transcript.stopped:
-            piece.finish_reason = "stop" if ended or self.transcript.stopped else "length"
-            piece.prompt_tokens, piece.cached_tokens = self.prompt_length, self.cached
-        return piece
-
-
 class Prompts:
-    """`senses` is for a model that takes more than the tokens which it continues."""
+    """`senses` is for a model that takes more than a prompt. `scores` says whether it can give a prompt's logprobs."""
 
     def __init__(
         self,
@@ -61,7 +46,10 @@ class Prompts:
         vocabulary: int,
         max_context: int,
         senses: Senses | None = None,
+        *,
+        scores: bool = True,
     ) -> None:
+        self._scores = scores
         self._tokenizer, self._vocabulary, self._max_context = tokenizer, vocabulary, max_context
         self._config, self._senses = generation_config, senses or Senses()
         self._samples = bool(generation_config.get("do_sample"))
@@ -69,6 +57,8 @@ class Prompts:
         # A chat model's turn may end with a token that only one of the two names.
         ends = [*(ends if isinstance(ends, list) else [ends]), getattr(tokenizer, "eos_token_id", None)]
         self._end_tokens = frozenset(token for token in ends if isinstance(token, int))
+        self._spelling, self._words = Spelling(tokenizer), Vocabulary(tokenizer, vocabulary, self._end_tokens)
+        self._chats = Chats(tokenizer, self._senses.processor, self._words, self._check_length) if tokenizer else None
         values = {"temperature": 1.0, "max_tokens": generation_config.get("max_new_tokens", max_context)}
         values |= {
             name: generation_config[name] for name in Sampling.DESCRIPTOR.fields_by_name if name in generation_config
@@ -82,7 +72,8 @@ class Prompts:
             raise BadData(f"generation_config.json has a value that cannot be used: {error}") from None
 
     def begin(self, request: GenerateRequest) -> Generation:
-        (tokens, inputs), asked, own_start = self._read(request), request.sampling, False
+        read, asked, own_start = self._read(request), request.sampling, False
+        tokens, inputs = read.tokens, read.inputs
         if self._senses.encoder_input:
             tokens, inputs, own_start = self._for_encoder(tokens, inputs)
         if not tokens:
@@ -90,10 +81,17 @@ class Prompts:
         if len(tokens) >= self._max_context:
             raise self._too_long(f"{len(tokens)} tokens")
         answered = list(request.resume.token_ids)
-        if (stray := next((each for each in tokens + answered if not 0 <= each < self._vocabulary), None)) is not None:
+        if (
+            stray := next(
+                (each for each in (*tokens, *answered, *asked.logit_bias) if not 0 <= each < self._vocabulary), None
+            )
+        ) is not None:
             raise InvalidRequest(f"token id {stray} is out of range: this model's are 0 to {self._vocabulary - 1}")
-        if asked.stop and self._tokenizer is None:
-            raise InvalidRequest("stop strings need a tokenizer, and this model has none")
+        if (asked.stop or request.json_schema) and self._tokenizer is None:
+            raise InvalidRequest("stop strings and JSON schemas need a tokenizer, and this model has none")
+        scored = asked.echo and asked.HasField("top_logprobs") and not request.HasField("resume")
+        if (scored and (inputs or not self._scores)) or (asked.echo and self._senses.encoder_input):
+            raise InvalidRequest("echo cannot be honoured: only text models that run in flat batches score a prompt")
         sampling = Sampling()
         sampling.CopyFrom(self._defaults)
         if not self._samples and not any(asked.HasField(name) for name in _ASKS_FOR_CHANCE):  # type: ignore[arg-type]
@@ -104,21 +102,35 @@ class Prompts:
         if request.HasField("resume"):
             sampling.seed = request.resume.seed
         sampling.max_tokens = min(sampling.max_tokens, self._max_context - len(tokens))
-        transcript = Transcript(
-            self._decode, [] if request.HasField("chat") or self._senses.encoder_input else tokens, sampling.stop
-        )
+        decode, reply = self._spelling.decode, Reply(read.form) if request.chat.sorted else None
+        if reply and read.form.markers:
+            decode = functools.partial(self._spelling.decode_with, self._spelling.hidden_but(read.form.markers))
+        fresh = (request.HasField("chat") and not request.chat.continues) or self._senses.encoder_input
+        transcript = Transcript(decode, [] if fresh else tokens, sampling.stop)
         ends = frozenset() if asked.ignore_eos else self._end_tokens
         rules = rules_for(self._config, len(tokens), sorted(self._end_tokens), own_start=own_start)
         generation = Generation(
-            tokens, len(tokens), sampling, transcript, ends, inputs=inputs, rules=rules, caller=request.caller
+            tokens,
+            len(tokens),
+            sampling,
+            self._spelling,
+            transcript,
+            ends,
+            reply,
+            constrain(request, read.form, self._words),
+            inputs=inputs,
+            rules=rules,
+            caller=request.caller,
+            request_id=request.id,
+            scores=[] if scored else None,
         )
         for token in answered:  # The transcript then holds back just what it did before.
             generation.tokens.append(token)
-            if generation.piece(token, 0).finish_reason:
+            if generation.piece(token, Score()).finish_reason:
                 raise InvalidRequest("the answer that is to be resumed has already ended")
         return generation
 
-    def _read(self, request: GenerateRequest) -> tuple[list[int], Tensors]:
+    def _read(self, request: GenerateRequest) -> Read:
         senses = self._senses
         if (
             any(part.HasField("image") for message in request.chat.messages for part in message.parts)
@@ -127,8 +139,8 @@ class Prompts:
             raise InvalidRequest(f"this model takes no images{f': {senses.no_images}' * bool(senses.no_images)}")
         if request.inputs and not senses.inputs:
             raise InvalidRequest(f"this model generates from a prompt alone, and not from {min(request.inputs)[:80]}")
-        if request.chat.messages and senses.processor:
-            return self._look(request)
+        if (request.text or request.chat.messages) and self._tokenizer is None:
+            raise InvalidRequest("this model has no tokenizer; give it token ids")
         inputs = senses.inputs.read(request.inputs) if senses.inputs else {}
         if any(
             len(each) != 1
@@ -136,37 +148,14 @@ class Prompts:
             if name.endswith("input_ids") or name == senses.encoder_input
         ):
             raise InvalidRequest("`generate` takes one input at a time; calls that are made together are batched")
+        if request.chat.messages and self._chats:
+            read = self._chats.read(request)
+            return read if senses.processor else dataclasses.replace(read, inputs=inputs)
         if senses.encoder_input or "input_ids" not in inputs:
-            return self._tokens(request), inputs
+            return Read(self._tokens(request), inputs)
         if not inputs.pop("attention_mask", torch.ones(1)).all():
             raise InvalidRequest("a prompt has no padding; leave out the masked tokens")
-        return inputs.pop("input_ids")[0].tolist(), inputs
-
-    def _look(self, request: GenerateRequest) -> tuple[list[int], Tensors]:
-        processor, chat = self._senses.processor, request.chat.messages
-        if not processor.chat_template:
-            raise InvalidRequest(_NO_TEMPLATE)
-        if (
-            size := sum(len(m.content) + sum(len(p.text) for p in m.parts) for m in chat)
-        ) > MAX_CHARACTERS_A_TOKEN * self._max_context:
-            raise self._too_long(f"{size} characters")
-        images = iter(
-            decode_images([part.image for message in chat for part in message.parts if part.HasField("image")])
-        )
-
-        def content(part: Part) -> dict[str, Any]:
-            return (
-                {"type": "image", "image": next(images)}
-                if part.HasField("image")
-                else {"type": "text", "text": part.text}
-            )
-
-        messages = [{"role": m.role, "content": list(map(content, m.parts or [Part(text=m.content)]))} for m in chat]
-        try:
-            tokens, inputs = see(processor, messages)
-        except Exception as error:
-            raise InvalidRequest(f"the model's processor refuses these messages: {error}") from None
-        return tokens, inputs if any(each.is_floating_point() for each in inputs.values()) else {}
+        return Read(inputs.pop("input_ids")[0].tolist(), inputs)
 
     def _for_encoder(self, tokens: list[int], inputs: Tensors) -> tuple[list[int], Tensors, bool]:
         """The prompt is the encoder's if that reads text, and otherwise starts the answer. Also say if nothing does."""
@@ -181,35 +170,15 @@ class Prompts:
         return [start] * (tokens[:1] != [start]) + tokens, inputs, not tokens
 
     def _tokens(self, request: GenerateRequest) -> list[int]:
-        if not request.text and not request.chat.messages:
+        if not request.text:
             return list(request.token_ids.ids)
-        if self._tokenizer is None:
-            raise InvalidRequest("this model has no tokenizer; give it token ids")
-        text = request.text or self._render(request)
-        if len(text) > MAX_CHARACTERS_A_TOKEN * self._max_context:
-            raise self._too_long(f"{len(text)} characters")
-        # A chat template writes its own special tokens, and the start of an answer has none.
-        special = bool(request.text) and self._senses.encoder_input in ("", "input_ids")
-        return list(self._tokenizer.encode(text, add_special_tokens=special, verbose=False))
+        self._check_length(len(request.text))
+        special = self._senses.encoder_input in ("", "input_ids")  # The start of an answer has none.
+        return list(self._tokenizer.encode(request.text, add_special_tokens=special, verbose=False))
 
-    def _render(self, request: GenerateRequest) -> str:
-        if not self._tokenizer.chat_template:
-            raise InvalidRequest(_NO_TEMPLATE)
-        if not all(message.role for message in request.chat.messages):
-            raise InvalidRequest("every message needs a role")
-        messages = [
-            {"role": message.role, "content": message.content + "".join(part.text for part in message.parts)}
-            for message in request.chat.messages
-        ]
-        try:
-            return str(self._tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False))
-        except Exception as error:
-            raise InvalidRequest(f"the model's chat template refuses these messages: {error}") from None
-
-    def _decode(self, tokens: list[int]) -> str:
-        if self._tokenizer is None:
-            return ""
-        return str(self._tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    def _check_length(self, characters: int) -> None:
+        if characters > MAX_CHARACTERS_A_TOKEN * self._max_context:
+            raise self._too_long(f"{characters} characters")
 
     def _too_long(self, size: str) -> InvalidRequest:
         return InvalidRequest(

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tensorherd.sampling import has_penalty
+from tensorherd.v1.inference_pb2 import Score
 from tensorherd.v1.shard_pb2 import Rule, SamplerSetup
 
 Floats = NDArray[np.float32]
@@ -58,39 +59,56 @@ def _borderline(weights: Any, share: float, missing: Any) -> Any:
     return found[:count]
 
 
+def score(logits: Floats, token: int, alternatives: int) -> Score:
+    """By the model's own odds, with the likeliest tokens first."""
+    top = logits.max()
+    total = math.log(np.exp(logits - top).sum())
+    count = min(alternatives, len(logits))
+    best = sorted(np.argpartition(logits, -count)[-count:].tolist(), key=lambda at: (-logits[at], at)) if count else []
+    made = [Score(token_id=each, logprob=float(logits[each] - top) - total) for each in (token, *best)]
+    made[0].top.extend(made[1:])
+    return made[0]
+
+
 class Sampler:
     """For one sequence. Penalties, temperature, top-k, top-p and min-p apply in that order, as in transformers."""
 
     def __init__(self, setup: SamplerSetup) -> None:
         self._sampling = setup.sampling
         self._penalises = has_penalty(setup.sampling)
-        self._rules = list(setup.rules)
+        self._rules, bias = list(setup.rules), dict(setup.sampling.logit_bias)
+        self._biased, self._biases = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
+        self.scores = setup.sampling.logprobs or setup.sampling.HasField("top_logprobs")
+        self.alternatives = setup.sampling.top_logprobs
         self._tokens = [*setup.prompt, *setup.answer]
         self._seen, self._answered = {*setup.prompt, *setup.answer}, Counter(setup.answer)
 
     @property
     def is_plain(self) -> bool:
         """It needs nothing but the place of the largest logit."""
-        return not (self._sampling.temperature or self._sampling.logprobs or self._penalises or self._rules)
+        return not (self._sampling.temperature or self.scores or self._penalises or self._rules or len(self._biases))
 
-    def sample(self, logits: Floats, position: int) -> tuple[int, float]:
-        """Return the token for `position`, and its logprob if that was asked for."""
-        top = logits.max()
-        if not np.isfinite(top):
-            return NOT_FINITE, 0.0
+    def sample(self, logits: Floats, position: int, allowed: bytes = b"") -> int:
+        """The token for `position`. `allowed` has a bit for each that it may be."""
+        if not np.isfinite(logits.max()):
+            return NOT_FINITE
         scores = self._penalised(logits) if self._penalises else logits
         for rule in self._rules:
             if tokens := self._ruled(rule, position):
                 listed = np.isin(np.arange(len(scores)), tokens, kind="table")
                 scores = np.where(listed == rule.only, np.maximum(scores, -1e30), -np.inf)
+        if len(self._biases):
+            scores = scores.copy()
+            scores[self._biased] += self._biases
+        if allowed:
+            bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(scores), bitorder="little")
+            scores = np.where(bits, np.maximum(scores, -1e30), -np.inf)
         token = self._draw(scores, position) if self._sampling.temperature else int(scores.argmax())
         self._tokens.append(token)
         if self._penalises:
             self._seen.add(token)
             self._answered[token] += 1
-        if not self._sampling.logprobs:
-            return token, 0.0
-        return token, float(logits[token] - top) - math.log(np.exp(logits - top).sum())
+        return token
 
     def _ruled(self, rule: Rule, position: int) -> list[int]:
         tokens, size = self._tokens, rule.repeating - 1

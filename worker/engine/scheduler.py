@@ -2,13 +2,14 @@
 
 import hashlib
 import itertools
+import zlib
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from tensorherd.sampling import reads_history
-from tensorherd.v1.inference_pb2 import Sampling
+from tensorherd.v1.inference_pb2 import Sampling, Score
 from tensorherd.v1.node_pb2 import Usage
 from tensorherd.v1.shard_pb2 import Rule, Step
 from tensorherd.worker.engine.batch import Limits
@@ -34,6 +35,18 @@ class Sequence:
     """Callers share no pages, or the time of an answer would tell one what another has asked."""
     cached: int = field(default=0, kw_only=True)
     """Tokens of the prompt that were found in the cache."""
+    scores: list[Score] | None = field(default=None, kw_only=True)
+    """Of the prompt from its second token on, if they are wanted."""
+    request_id: str = field(default="", kw_only=True)
+
+    @property
+    def allowed(self) -> bytes | None:
+        """A bit for each token that may come next, or nothing if any may. None says that this is always so."""
+        return None
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scores is not None and len(self.tokens) == self.prompt_length
 
 
 @dataclass(eq=False)
@@ -52,6 +65,7 @@ class _Flight:
     tokens: int
     sampled: list[tuple[Sequence, _Turn, list[int]]]
     """Each with its guesses."""
+    scored: list[tuple[list[Score], slice]]
 
 
 class Scheduler:
@@ -105,17 +119,23 @@ class Scheduler:
             return None
         self._grow()
         self._admit()
-        step, sampled = Step(), []
+        step, sampled, scored = Step(), [], []
         for sequence, count, guesses in self._choose():
             turn = self._running[sequence]
-            start, turn.number = turn.seat.sent, next(self._turns)
+            start, first, turn.number = turn.seat.sent, not turn.number, next(self._turns)
             pages, window = self._seats.send(turn.seat, count + len(guesses))
             self._seats.publish(turn.seat, sequence.tokens)
             segment = step.segments.add(slot=turn.slot, start=start, pages=pages, window_pages=window)
             segment.count, segment.guesses = count + len(guesses), len(guesses)
             segment.length, segment.apart = len(sequence.tokens), bool(sequence.inputs)
             step.token_ids.extend(sequence.tokens[start : start + count] + guesses)
+            segment.request_id = sequence.request_id * first
+            if sequence.is_scoring and sequence.scores is not None:
+                segment.targets.extend(sequence.tokens[start + 1 : start + count + 1])
+                segment.alternatives = sequence.sampling.top_logprobs
+                scored.append((sequence.scores, slice(start, start + len(segment.targets))))
             if start + count == len(sequence.tokens):
+                segment.allowed = zlib.compress(allowed, 1) if (allowed := sequence.allowed) else b""
                 if not turn.decoding:
                     segment.setup.sampling.CopyFrom(sequence.sampling)
                     segment.setup.rules.extend(sequence.rules)
@@ -128,13 +148,16 @@ class Scheduler:
             return None
         step.dropped.extend(self._dropped)
         self._dropped.clear()
-        self._in_flight.append(_Flight(len(step.token_ids), sampled))
+        self._in_flight.append(_Flight(len(step.token_ids), sampled, scored))
         return step
 
     def complete(self, result: Step) -> Iterator[tuple[Sequence, int]]:
         """Take the result of the oldest step in flight. Yield each sequence as it grows, and its token's place."""
         flight, tokens = self._in_flight.popleft(), enumerate(result.sampled)
         self._pace.note(flight.tokens, result.seconds)
+        found = iter(result.target_scores)
+        for scores, own in flight.scored:
+            scores[own] = itertools.islice(found, own.stop - own.start)
         for sequence, turn, guesses in flight.sampled:
             self._counts.guessed_tokens += len(guesses)
             turn.seat.sent -= len(guesses)
@@ -165,7 +188,7 @@ class Scheduler:
         while self._waiting and self._free_slots:
             sequence = self._waiting[0]
             is_long = 0 < self._limits.rope_switch < len(sequence.tokens)
-            shares = self._prefix_cache and self._limits.rewinds and not sequence.inputs
+            shares = self._prefix_cache and self._limits.rewinds and not sequence.inputs and not sequence.is_scoring
             seat = Seat(hashlib.sha256(f"{is_long} {sequence.caller}".encode()).digest() if shares else None)
             if not self._seats.admit(seat, sequence.tokens, len(self._running)):
                 return
@@ -189,15 +212,18 @@ class Scheduler:
         room = min(max(-(-unsent // steps), SMALLEST_CHUNK), most - len(due))
         if decoding and prompts:  # Their tokens wait for each chunk.
             room = int(min(room, len(prompts) * max(full, SMALLEST_CHUNK)))
+        rows = self._limits.samples - len(due)
         for sequence in prompts:
-            if room:
-                self._note_cached(sequence, self._seats.catch_up(seat := running[sequence].seat, sequence.tokens))
-                room -= (count := min(len(sequence.tokens) - seat.sent, room))
+            seat, scoring = running[sequence].seat, sequence.is_scoring
+            if room and rows:
+                self._note_cached(sequence, self._seats.catch_up(seat, sequence.tokens))
+                count = min(len(sequence.tokens) - seat.sent, room, rows if scoring else room)
+                room, rows = room - count, rows - (count if scoring else 1)
                 yield sequence, count, []
 
     def _guess(self, due: list[Sequence]) -> dict[Sequence, list[int]]:
         limits, found = self._limits, {}
-        if not (self._speculation and limits.rewinds) or any(sequence.inputs for sequence in due):
+        if not (self._speculation and limits.rewinds):
             return {}
         trails = [(self._follow(sequence), self._guessable(sequence)) for sequence in due]
         counts = self._odds.deal(trails, limits.samples - len(due), self._pace)
@@ -213,6 +239,8 @@ class Scheduler:
 
     def _guessable(self, sequence: Sequence) -> int:
         limits, length = self._limits, len(sequence.tokens)
+        if sequence.inputs or sequence.allowed is not None:
+            return 0
         last = (
             min(sequence.prompt_length + (sequence.sampling.max_tokens or limits.max_context), limits.max_context) - 1
         )

@@ -58,6 +58,11 @@ def _under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
+def _rows(segment: Segment) -> int:
+    """Of logits."""
+    return len(segment.targets) + segment.sample * (1 + segment.guesses)
+
+
 class Stage:
     """The whole model, hollow but for `layers`."""
 
@@ -104,34 +109,32 @@ class Stage:
         """
         for slot in step.dropped:
             self._sequences.pop(slot, None)
+        for segment in step.segments if log.isEnabledFor(logging.DEBUG) else ():
+            if segment.request_id:
+                log.debug("request=%s enters layers %d-%d", segment.request_id, self._layers[0], self._layers[-1])
         if step.HasField("job"):
             return self._run_job(step.job, incoming, group)
         if self.flat and not any(segment.apart for segment in step.segments):
             return self.flat.run(step, incoming, group)
-        together, outputs, rows, tokens = (
-            Step(),
-            dict[str, torch.Tensor](),
-            dict[int, torch.Tensor](),
-            iter(step.token_ids),
-        )
+        together, tokens = Step(), iter(step.token_ids)
+        outputs, rows = dict[str, torch.Tensor](), dict[int, torch.Tensor]()
         for segment in step.segments:
             own = [next(tokens) for _ in range(segment.count)]
             if self.flat and not segment.apart:
                 together.segments.append(segment)
                 together.token_ids.extend(own)
             elif (logits := self._run_apart(segment, own, incoming, outputs, group)) is not None:
-                rows[segment.slot] = logits
+                rows[segment.slot] = logits[None]
         if self.flat and together.segments:
             outputs |= self.flat.run(together, incoming, group)
-            rows |= zip(
-                (each.slot for each in together.segments if each.sample), outputs.get("logits", ()), strict=False
-            )
+            if self.is_last:
+                parts = outputs["logits"].split([_rows(each) for each in together.segments])
+                rows |= zip((each.slot for each in together.segments), parts, strict=True)
         if not self.is_last:
             return outputs
-        blank = torch.zeros_like(next(iter(rows.values()), torch.zeros(1)))
-        return {
-            "logits": torch.stack([blank, *(rows.get(each.slot, blank) for each in step.segments if each.sample)])[1:]
-        }
+        width = next((each.shape[1] for each in rows.values()), 1)
+        blank = torch.zeros(1, width, device=self._backend.device)  # For a sequence that has failed.
+        return {"logits": torch.cat([rows.get(each.slot, blank)[: _rows(each)] for each in step.segments])}
 
     def _run_apart(
         self,

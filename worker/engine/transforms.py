@@ -32,7 +32,7 @@ def _product(module: Any, x: torch.Tensor) -> torch.Tensor:
     run = current_run.get()
     if (batch := run.batch) is None:
         return slot.multiply(x[..., -1:, :] if run.last_only else x, module.bias, None)
-    rows = batch.placed.sampled[: batch.size if recorded(x) else max(batch.samples, 1)]
+    rows = batch.placed.sampled[: batch.size if run.recording else max(batch.samples, 1)]
     return slot.multiply(x.index_select(-2, rows), module.bias, batch.placed.samples)
 
 

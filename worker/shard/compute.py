@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -40,6 +41,7 @@ from tensorherd.worker.shard.picking import Picker
 from tensorherd.worker.shard.reader import Reader
 from tensorherd.worker.shard.weights import AgentSource
 
+RECENT_STEPS = 15
 T = TypeVar("T")
 Finish = Callable[[], Parcel | None]
 """Gives the parcel for the next stage. Only the first tensor rank has one, and none if its meeting has ended."""
@@ -81,6 +83,7 @@ class Compute:
         self._group: Group | None = None
         self.progress, self.traffic = Progress(), Traffic()
         self.busy_seconds = 0.0
+        self.recent_seconds, self.recent_bytes = deque[float](maxlen=RECENT_STEPS), deque[int](maxlen=RECENT_STEPS)
 
     def load(self, open_source: Callable[[], AgentSource]) -> Reader | None:
         """Return what reads requests, if this is the first rank of the first stage."""
@@ -140,13 +143,15 @@ class Compute:
         if self.assignment.share.rank:
             self._count_time(started)
             return lambda: None
+        # A GPU has only been given its work.
+        seconds = self._count_time(started) if self.assignment.device == "cpu" else None
         samples = self._stage.is_last and bool(step.segments)
         pick = self._picker.begin(step, outputs["logits"]) if samples else lambda: step
         fetched = Fetched({} if samples else outputs)
 
         def finish() -> Parcel:
             header, tensors = pick(), fetched.result()
-            header.seconds = step.seconds + self._count_time(started)
+            header.seconds = step.seconds + (seconds or self._count_time(started))
             return Parcel(header=header.SerializeToString(), tensors=self._encode(tensors, link_rate))
 
         return finish
@@ -159,13 +164,15 @@ class Compute:
             encoded[name] = encode(tensor, self._compression, link_rate, rounding)
             self.traffic.raw_bytes += tensor.nbytes
             self.traffic.wire_bytes += len(encoded[name].data) + len(encoded[name].scales)
+        self.recent_bytes.append(sum(len(each.data) for each in encoded.values()))
         return encoded
 
     def _count_time(self, started: float) -> float:
         """A GPU is given its next step before it has finished the last, and starts only then."""
         started, self._finished_at = max(started, self._finished_at), time.perf_counter()
         self.busy_seconds += self._finished_at - started
-        return self._finished_at - started
+        self.recent_seconds.append(self._finished_at - started)
+        return self.recent_seconds[-1]
 
     def _group_of(self, meeting: Meeting) -> Group:
         if self._group is None or self._group.meeting is not meeting:

@@ -1,13 +1,14 @@
 """The first stage's own work: taking requests, starting steps round the ring, and writing the answers."""
 
 import asyncio
+import logging
 import math
 import secrets
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
-from tensorherd.errors import Overloaded, TensorherdError
+from tensorherd.errors import InvalidRequest, Overloaded, TensorherdError
 from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece, Resume
 from tensorherd.v1.link_pb2 import Parcel, Tensor
@@ -17,13 +18,15 @@ from tensorherd.weights.names import version_name
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.status import to_message
 from tensorherd.wire.tensors import decode, encode
+from tensorherd.worker.engine.generation import Generation
 from tensorherd.worker.engine.jobs import Jobs, Task
-from tensorherd.worker.engine.prompts import Generation
 from tensorherd.worker.engine.relay import Tensors
 from tensorherd.worker.engine.sampler import FAILED
 from tensorherd.worker.engine.scheduler import Scheduler, Sequence
 from tensorherd.worker.engine.stage import JOB_INPUTS, inputs_prefix, prefixed
 from tensorherd.worker.shard.reader import Reader
+
+log = logging.getLogger(__name__)
 
 RESUMED_ROOM = 4
 _PLAIN = Compression("none")
@@ -95,13 +98,21 @@ class Front:
         for sequence, at in self.scheduler.complete(result):
             request = self._owners[sequence]
             assert isinstance(request.work, Generation)
-            answer = Answer(error=failures[at])
-            if not answer.HasField("error"):
-                answer.piece.CopyFrom(request.work.piece(result.sampled[at], result.logprobs[at]))
-                answer.piece.version = self._version
-                if len(sequence.tokens) == sequence.prompt_length + 1:
-                    answer.piece.resume.CopyFrom(Resume(weights=self._weights, seed=sequence.sampling.seed))
+            try:
+                answer = Answer(
+                    error=failures[at], piece=None if failures[at] else self._piece(request.work, result, at)
+                )
+            except InvalidRequest as error:
+                answer = Answer(error=to_message(error))
             self._answer(request, answer)
+
+    def _piece(self, generation: Generation, result: Step, at: int) -> Piece:
+        piece = generation.piece(result.sampled[at], result.scores[at])
+        piece.version = self._version
+        if len(generation.tokens) == generation.prompt_length + 1:
+            piece.resume.CopyFrom(Resume(weights=self._weights, seed=generation.sampling.seed))
+            piece.opening.CopyFrom(generation.opening())
+        return piece
 
     def _take_outputs(self, job: Job, outputs: Tensors) -> None:
         for task, rows, made in self._jobs.complete(job, outputs):
@@ -111,6 +122,7 @@ class Front:
             piece = Piece(
                 outputs=_encoded(made), rows=rows, version=self._version, finish_reason="stop" * (not task.rows_left)
             )
+            piece.opening.prompt_tokens, task.uncounted = task.uncounted, 0
             self._answer(self._owners[task], Answer(piece=piece))
 
     async def serve(self, orders: AsyncIterator[Order]) -> AsyncIterator[Answers]:
@@ -149,7 +161,17 @@ class Front:
                 )
                 self._answer(request, Answer(error=to_message(known)))
                 return
-            request.work = work = reading.result()
+            if isinstance(work := reading.result(), Generation) and asked.task == GenerateRequest.COUNT:
+                self._answer(request, Answer(piece=Piece(opening=work.opening(), finish_reason="stop")))
+                return
+            if asked.id:
+                log.info(
+                    "request=%s deployment=%s %s",
+                    asked.id,
+                    self._spec.name,
+                    "resumed" if asked.HasField("resume") else "begun",
+                )
+            request.work = work
             self._owners[work] = request
             self._jobs.add(work) if isinstance(work, Task) else self.scheduler.add(work)
             self._advance()

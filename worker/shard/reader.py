@@ -5,11 +5,12 @@ from tensorherd.v1.inference_pb2 import GenerateRequest, Sampling, TokenIds
 from tensorherd.v1.model_pb2 import Method
 from tensorherd.weights.source import Source
 from tensorherd.worker.engine.examples import Examples
+from tensorherd.worker.engine.generation import Generation
 from tensorherd.worker.engine.inputs import Inputs
 from tensorherd.worker.engine.jobs import Jobs, Task, Tasks
 from tensorherd.worker.engine.metadata import read_generation_config, read_tokenizer
 from tensorherd.worker.engine.pooling import Pooling
-from tensorherd.worker.engine.prompts import Generation, Prompts, Senses
+from tensorherd.worker.engine.prompts import Prompts, Senses
 from tensorherd.worker.engine.stage import Stage
 
 _ONE_TOKEN = GenerateRequest(token_ids=TokenIds(ids=[0]), sampling=Sampling(max_tokens=1))
@@ -35,12 +36,14 @@ class Reader:
                 examples.processor if method.images else None,
                 method.no_images,
             )
-            self._prompts = Prompts(tokenizer, read_generation_config(source), inputs.vocabulary, context, senses)
+            self._prompts = Prompts(
+                tokenizer, read_generation_config(source), inputs.vocabulary, context, senses, scores=model.is_flat
+            )
 
     def begin(self, request: GenerateRequest) -> Generation | Task:
         if request.task == GenerateRequest.CHECK and self._prompts and self._reads_text:
             request = _ONE_TOKEN
-        if request.task != GenerateRequest.GENERATE:
+        if request.task not in (GenerateRequest.GENERATE, GenerateRequest.COUNT):
             return self._tasks.begin(request)
         if self._prompts is None:
             raise InvalidRequest("this model does not generate; call `forward` or `embed`")

@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import functools
+import statistics
 import time
 from collections.abc import AsyncIterator, Callable
 
@@ -199,6 +200,8 @@ class Shard:
                     unreachable=unreachable,
                     working=self._loaded and self._unfinished > 0 and not (meeting and meeting.waiting),
                     ticks=int(TICKS[0]),
+                    step_seconds=statistics.median_low(compute.recent_seconds.copy() or [0]),
+                    link_seconds=self._outlet.seconds(statistics.median_low(compute.recent_bytes.copy() or [0])),
                 )
             )
             await wait_for_event(self._changed, REPORT_SECONDS)

@@ -21,7 +21,8 @@ class Transcript:
         self._shown = len(decode(self._window).removesuffix(_INCOMPLETE))
         """Characters of the window's text that have been taken."""
         self._held = ""
-        self.stopped = False
+        self.stopped = ""
+        """The stop string that has ended it."""
 
     def add(self, token: int | None, *, last: bool = False) -> str:
         """Return the text that is now certain. `token` is None for one that is not to be shown."""
@@ -33,13 +34,14 @@ class Transcript:
         if fresh and settled == text:
             self._window = self._window[self._known :]
             self._known, self._shown = len(self._window), len(self._decode(self._window))
-        if found := [at for stop in self._stops if (at := self._held.find(stop)) >= 0]:
-            self.stopped = True
-            return self._held[: min(found)]
-        kept = 0 if last else max(map(self._overlap, self._stops), default=0)
+        if found := [(at, stop) for stop in self._stops if (at := self._held.find(stop)) >= 0]:
+            end, self.stopped = min(found)
+            return self._held[:end]
+        kept = 0 if last else max((overlap(self._held, stop) for stop in self._stops), default=0)
         certain, self._held = self._held[: len(self._held) - kept], self._held[len(self._held) - kept :]
         return certain
 
-    def _overlap(self, stop: str) -> int:
-        longest = min(len(stop) - 1, len(self._held))
-        return next((size for size in range(longest, 0, -1) if self._held.endswith(stop[:size])), 0)
+
+def overlap(text: str, marker: str) -> int:
+    """How much of the end of `text` may yet become `marker`."""
+    return next((size for size in range(min(len(marker) - 1, len(text)), 0, -1) if text.endswith(marker[:size])), 0)

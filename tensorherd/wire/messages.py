@@ -1,0 +1,23 @@
+"""Protobuf messages as JSON."""
+
+import json
+from typing import Any
+
+from google.protobuf import json_format
+from google.protobuf.message import Message
+from google.protobuf.struct_pb2 import Struct
+
+
+def plain(message: Message) -> dict[str, Any]:
+    """Every field as JSON would hold it. protobuf's own conversion turns 64-bit numbers into strings."""
+
+    def value(given: Any) -> Any:
+        if isinstance(given, Struct):  # It keeps every number as a float.
+            return json.loads(json_format.MessageToJson(given))
+        if isinstance(given, Message):
+            return plain(given)
+        if isinstance(given, str | int | float):
+            return given
+        return {key: value(given[key]) for key in sorted(given)} if hasattr(given, "keys") else list(map(value, given))
+
+    return {each.name: value(getattr(message, each.name)) for each in message.DESCRIPTOR.fields}

@@ -1,0 +1,89 @@
+"""A chat's tokens and inputs, with what reads and constrains its answer."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tensorherd.errors import InvalidRequest
+from tensorherd.v1.inference_pb2 import Chat, GenerateRequest, Part
+from tensorherd.worker.engine.chat.dialects import HARMONY, PLAIN
+from tensorherd.worker.engine.chat.grammars import Constraint, Vocabulary
+from tensorherd.worker.engine.chat.replies import Form, Mode
+from tensorherd.worker.engine.chat.templates import Conversation, Template
+from tensorherd.worker.engine.media import decode_images, see
+from tensorherd.worker.engine.relay import Tensors
+
+_TAIL_TOKENS = 8
+_HARMONY_FINAL = "<|channel|>final<|message|>"
+
+
+@dataclass(frozen=True)
+class Read:
+    tokens: list[int]
+    inputs: Tensors
+    form: Form = dataclasses.field(default_factory=Form)
+
+
+class Chats:
+    """`check` refuses text of a length that cannot fit."""
+
+    def __init__(self, tokenizer: Any, processor: Any, vocabulary: Vocabulary, check: Callable[[int], None]) -> None:
+        self._tokenizer, self._processor, self._vocabulary, self._check = tokenizer, processor, vocabulary, check
+        self._template = Template(processor or tokenizer, tokenizer)
+
+    def read(self, request: GenerateRequest) -> Read:
+        chat, inputs = request.chat, dict[str, Any]()
+        self._check(sum(len(each.content) + sum(len(part.text) for part in each.parts) for each in chat.messages))
+        conversation = self._template.conversation(chat)
+        if self._processor:
+            tokens, inputs = self._look(chat, conversation)
+        else:
+            self._check(len(text := self._template.render(conversation)))
+            tokens = self._encode(text)
+        form = self._template.form(chat, conversation, self._tokenizer.decode(tokens[-_TAIL_TOKENS:]))
+        if chat.must_call or request.json_schema:  # The grammar starts where the prompt ends, or after one known token.
+            endless = form.first is Mode.THOUGHT and form.thinking and self._vocabulary.token(form.thinking[1]) is None
+            end = _HARMONY_FINAL if form.first is Mode.HEADER else form.thinking[1] if endless and form.thinking else ""
+            first = form.first if form.first is Mode.THOUGHT and not end else Mode.TEXT
+            tokens, form = tokens + self._encode(end), dataclasses.replace(form, dialect=PLAIN, first=first)
+        return Read(tokens, inputs, form)
+
+    def _encode(self, text: str) -> list[int]:
+        """A template writes its own special tokens."""
+        return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _look(self, chat: Chat, conversation: Conversation) -> tuple[list[int], Tensors]:
+        images = iter(
+            decode_images([part.image for each in chat.messages for part in each.parts if part.HasField("image")])
+        )
+        for message, given in zip(conversation.messages, chat.messages, strict=True):
+            message["content"] = [
+                {"type": "image", "image": next(images)}
+                if part.HasField("image")
+                else {"type": "text", "text": part.text}
+                for part in given.parts or [Part(text=given.content)]
+            ]
+        try:
+            tokens, inputs = see(self._processor, conversation.messages, **conversation.options)
+        except Exception as error:
+            raise InvalidRequest(f"the model's processor refuses these messages: {error}") from None
+        return tokens, inputs if any(each.is_floating_point() for each in inputs.values()) else {}
+
+
+def constrain(request: GenerateRequest, form: Form, vocabulary: Vocabulary) -> Constraint | None:
+    chat, schema = request.chat, None
+    budget = chat.reasoning_budget if 0 < chat.reasoning_budget < request.sampling.max_tokens else 0
+    if budget and (form.dialect is HARMONY or (form.thinking and None in map(vocabulary.token, form.thinking))):
+        raise InvalidRequest("budget_tokens cannot be honoured: this model's reasoning does not end with one token")
+    if not (request.json_schema or chat.must_call or chat.strict or (budget and form.thinking)):
+        return None
+    if request.sampling.ignore_eos or ((chat.must_call or chat.strict) and not chat.tools):
+        raise InvalidRequest("an answer that is constrained must be able to end, and a call needs a tool")
+    if request.json_schema:
+        try:
+            schema = {**json.loads(request.json_schema)}
+        except (ValueError, TypeError, RecursionError):
+            raise InvalidRequest("a JSON schema is a JSON object") from None
+    return Constraint(vocabulary, form, schema, chat.strict, budget)
