@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-long test-triton test-harness lint protos reference bench bench-serving bench-wide bench-http bench-cuda bench-placement bench-store bench-faults architectures simulate soak
+.PHONY: install demo test test-long test-triton test-harness lint protos reference bench bench-serving bench-wide bench-http bench-cuda bench-placement bench-store bench-training bench-faults architectures simulate soak
 .NOTPARALLEL:
 
 install: .venv/installed
@@ -48,7 +48,7 @@ reference: install
 	$(BIN)/python docs/write_reference.py
 
 # LLAMA_CPP is a llama.cpp source tree, built as docs/performance.md describes.
-bench: bench-serving bench-wide bench-http bench-placement bench-store bench-faults
+bench: bench-serving bench-wide bench-http bench-placement bench-store bench-training bench-faults
 
 bench-serving: install
 	$(BIN)/pip install --quiet --editable '.[bench]'
@@ -71,6 +71,9 @@ bench-placement: install
 
 bench-store: install
 	$(BIN)/python -m benchmarks.store
+
+bench-training: install
+	$(BIN)/python -m benchmarks.training
 
 bench-faults: install
 	$(BIN)/python -m benchmarks.failover

@@ -9,26 +9,39 @@ from google.protobuf.empty_pb2 import Empty
 
 from tensorherd.client.deploying import Deploying
 from tensorherd.client.requests import as_path
+from tensorherd.client.training.jobs import Jobs
 from tensorherd.errors import InvalidRequest, NotFound, TensorherdError
-from tensorherd.specs import Declaration, DeploymentSpec
+from tensorherd.specs import DeploymentSpec
 from tensorherd.states import DeploymentState
+from tensorherd.training import Declaration, JobSpec
 from tensorherd.v1.cluster_pb2 import DeploymentStatus
 from tensorherd.v1.plan_pb2 import PlanRequest
 from tensorherd.yamlfile import read_mapping
 
 
-def read_declaration(file: Path) -> list[DeploymentSpec]:
+def read_declaration(file: Path) -> tuple[list[DeploymentSpec], list[JobSpec]]:
     """Those that name their workers come first, and each after those that it is colocated with."""
     values, origins = read_mapping(file, InvalidRequest)
-    alone = values and difflib.get_close_matches("deployments", values) == []
-    specs = [DeploymentSpec.parse(values, origins)] if alone else Declaration.parse(values, origins).deployments
-    specs = sorted(specs, key=lambda spec: not (spec.named_nodes or spec.zones or spec.labels or spec.require_device))
+    alone = values and "jobs" not in values and difflib.get_close_matches("deployments", values) == []
+    declared = (
+        Declaration(deployments=[DeploymentSpec.parse(values, origins)])
+        if alone
+        else Declaration.parse(values, origins)
+    )
+    jobs = [
+        each.model_copy(update={"workdir": str(file.absolute().parent / Path(each.workdir or ".").expanduser())})
+        for each in declared.jobs
+    ]
+    specs = sorted(
+        declared.deployments,
+        key=lambda spec: not (spec.named_nodes or spec.zones or spec.labels or spec.require_device),
+    )
     by_name = {spec.name: _with_path(spec, file) for spec in specs}
     order = graphlib.TopologicalSorter[str](dict.fromkeys(by_name, ()))
     for spec in specs:
         order.add(spec.name, *(name for name in spec.colocate if name in by_name))
     try:
-        return [by_name[name] for name in order.static_order()]
+        return [by_name[name] for name in order.static_order()], jobs
     except graphlib.CycleError as cycle:
         raise InvalidRequest(f"{file}: colocate goes in a circle, {' to '.join(cycle.args[1])}") from None
 
@@ -42,9 +55,9 @@ def _with_path(spec: DeploymentSpec, file: Path) -> DeploymentSpec:
     return spec
 
 
-def apply(deploying: Deploying, file: Path) -> dict[str, str]:
+def apply(deploying: Deploying, jobs: Jobs, file: Path) -> dict[str, str]:
     """Return created, updated or unchanged for each name. The whole file is checked first."""
-    specs, outcomes = read_declaration(file), dict[str, str]()
+    (specs, declared_jobs), outcomes = read_declaration(file), dict[str, str]()
     for spec in specs:
         outside = spec.model_copy(update={"colocate": sorted({*spec.colocate} - {each.name for each in specs})})
         try:
@@ -57,6 +70,9 @@ def apply(deploying: Deploying, file: Path) -> dict[str, str]:
         except TensorherdError as error:
             done = ", ".join(f"{name} is {outcome}" for name, outcome in outcomes.items())
             raise type(error)(f"{spec.name} is not applied{f' ({done})' * bool(done)}: {error}") from None
+    listed = {each.name for each in jobs.list()} if declared_jobs else set()
+    for job in declared_jobs:  # One that is listed has been run already, and is not run again.
+        outcomes[f"job {job.name}"] = "unchanged" if job.name in listed else jobs.submit_spec(job) and "created"
     return outcomes
 
 

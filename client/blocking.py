@@ -18,13 +18,19 @@ from tensorherd.client.planning import Described, request_plan
 from tensorherd.client.requests import Messages, ModelName, Prompt, SamplingOptions
 from tensorherd.client.results import Output, Plan, Status
 from tensorherd.errors import Unavailable
-from tensorherd.specs import ClientSettings
+from tensorherd.specs import ClientSettings, PublicationSpec
 from tensorherd.tokens import Token
+from tensorherd.training import ServerSpec
 from tensorherd.v1.cluster_pb2 import Event, EventsRequest, TokenInfo
+from tensorherd.v1.parameters_pb2 import FindRequest
 
 if TYPE_CHECKING:
     import torch
 
+    from tensorherd.client.training.checkpoints import Checkpoints
+    from tensorherd.client.training.group import Group
+    from tensorherd.client.training.jobs import Jobs
+    from tensorherd.client.training.parameters import ParameterServer
     from tensorherd.client.weights import Weights
 
 MIXED_TRIES = 20
@@ -55,6 +61,46 @@ class Client:
         from tensorherd.client.weights import Weights
 
         return Weights(self.connection, self._settings.disk)
+
+    @functools.cached_property
+    def jobs(self) -> "Jobs":
+        from tensorherd.client.training.jobs import Jobs
+
+        return Jobs(self)
+
+    def group(self, name: str, size: int, rank: int | None = None, *, zone: str = "", timeout: float = 600) -> "Group":
+        """Return when `size` members have come. `timeout` bounds that, and each wait for a member after it."""
+        made: Group = requests.with_torch("client.training.group").Group(
+            self.connection, name, size, rank, zone, timeout
+        )
+        return made
+
+    def checkpoints(
+        self,
+        name: str,
+        *,
+        copies: int | None = None,
+        keep: int | None = None,
+        every_steps: int | None = None,
+        every_seconds: float | None = None,
+        timeout: float = 600,
+    ) -> "Checkpoints":
+        """They are the versions of `name` in the store."""
+        spec, kind = (
+            PublicationSpec.parse({"name": name, "copies": copies, "keep": keep}),
+            requests.with_torch("client.training.checkpoints").Checkpoints,
+        )
+        made: Checkpoints = kind(self, spec, (every_steps, every_seconds), timeout)
+        return made
+
+    def parameters(self, name: str, *, rank: int | None = None, timeout: float = 600, **spec: Any) -> "ParameterServer":
+        """Make a parameter server, or reach the one that has this name and spec. `rank` tells trainers apart."""
+        kind = requests.with_torch("client.training.parameters").ParameterServer
+        made: ParameterServer = kind(self, ServerSpec.parse({"name": name, **spec}), rank, timeout)
+        return made
+
+    def remove_parameters(self, name: str) -> None:
+        self._call("Dismiss", FindRequest(name=requests.named(name).name))
 
     def status(self) -> Status:
         return Status(self._call("Status", Empty()))
@@ -95,7 +141,7 @@ class Client:
         upload_progress: Callable[[int, int], object] | None = None,
     ) -> dict[str, str]:
         """Deploy or update what a YAML file declares. Return `created`, `updated` or `unchanged` for each name."""
-        return apply(self._deploying(progress, upload_progress), Path(file))
+        return apply(self._deploying(progress, upload_progress), self.jobs, Path(file))
 
     def events(self, *, follow: bool = False) -> Generator[Event, None, None]:
         """The latest events, oldest first; with `follow`, also those to come."""

@@ -16,8 +16,11 @@ from tensorherd.tokens import Token
 from tensorherd.units import Address
 from tensorherd.v1.catalog_pb2_grpc import CatalogStub
 from tensorherd.v1.cluster_pb2_grpc import ClusterStub
+from tensorherd.v1.group_pb2_grpc import GroupsStub
 from tensorherd.v1.inference_pb2 import Slice
 from tensorherd.v1.inference_pb2_grpc import InferenceStub
+from tensorherd.v1.job_pb2_grpc import JobsStub
+from tensorherd.v1.parameters_pb2_grpc import ServersStub
 from tensorherd.wire.channels import CLIENT_KEEPALIVE, MAX_MESSAGE_BYTES, Contact, contact
 from tensorherd.wire.status import COORDINATORS_KEY, calling
 
@@ -36,7 +39,8 @@ def methods(channel: Any) -> dict[str, Any]:
             (Slice(data=data[at : at + 2**20]) for at in range(0, len(data), 2**20)), **options
         )
 
-    return {**vars(ClusterStub(channel)), **vars(CatalogStub(channel)), "Generate": generate}
+    stubs = (kind(channel) for kind in (ClusterStub, CatalogStub, GroupsStub, JobsStub, ServersStub))
+    return {name: method for stub in stubs for name, method in vars(stub).items()} | {"Generate": generate}
 
 
 class Line:

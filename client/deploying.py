@@ -49,7 +49,7 @@ class Deploying:
         self._send("Update", request, model)
 
     def _send(self, method: str, request: DeployRequest, model: ModelName | None) -> None:
-        source: object = as_path(model)
+        source: Any = as_path(model)
         if source is None:
             try:
                 return self._follow(method, request)

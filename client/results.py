@@ -47,14 +47,17 @@ class Status:
     def __init__(self, message: ClusterStatus) -> None:
         self._message = message
         self.nodes, self.deployments = list(message.nodes), list(message.deployments)
-        self.http_url = message.http_url
+        self.http_url, self.jobs = message.http_url, list(message.jobs)
         self.leader, self.collection_held = message.leader, message.collection_held
 
     def deployment(self, name: str) -> DeploymentStatus:
         return look_up("deployment", str(name), {each.name: each for each in self.deployments})
 
     def to_dict(self) -> dict[str, Any]:
-        return plain(self._message) | {"jobs": []}
+        made = plain(self._message)
+        for job, known in zip(made["jobs"], self.jobs, strict=True):
+            job["failed_rank"] = known.failed_rank if known.HasField("failed_rank") else None
+        return made
 
     def __repr__(self) -> str:
         return f"Status({self.to_dict()})"
@@ -90,11 +93,15 @@ class StoredVersion:
     problem: str
     keep: int
     """The bound on the versions of its name. 0 is none."""
+    note: str = ""
+    """Of a checkpoint: its step and metadata, in JSON."""
 
     @classmethod
     def of(cls, status: VersionStatus) -> "StoredVersion":
         it, standing = status.version, (status.copies, list(status.deployments), status.problem, status.keep)
-        return cls(it.model.origin, it.model.revision, it.size, it.tensors, it.created_at, it.copies, *standing)
+        return cls(
+            it.model.origin, it.model.revision, it.size, it.tensors, it.created_at, it.copies, *standing, it.note
+        )
 
 
 @dataclass(frozen=True)

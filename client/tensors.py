@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tensorherd.errors import InvalidRequest
+from tensorherd.errors import InvalidRequest, Unavailable
 from tensorherd.v1.inference_pb2 import Piece
 from tensorherd.v1.link_pb2 import Tensor
 from tensorherd.weights.checkpoint import ADAPTER_CONFIG
@@ -21,7 +21,9 @@ from tensorherd.wire.tensors import decode, dtype_name, encode, from_bytes, to_b
 class StateDict:
     """A `Source` over tensors on any device. Only the part that is being read is ever copied."""
 
-    def __init__(self, tensors: Mapping[Any, Any], files: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, tensors: Mapping[Any, Any], files: Mapping[str, bytes], dtype: torch.dtype | None = None
+    ) -> None:
         self._tensors, self._files, self.files = dict(tensors), files, list(files)
         self.tensors: dict[str, TensorInfo] = {}
         firsts: dict[object, str] = {}
@@ -32,15 +34,15 @@ class StateDict:
                 raise InvalidRequest(f"{name} is a {type(tensor).__name__}, not a plain tensor")
             if tensor.layout != torch.strided or tensor.is_meta or tensor.is_nested:
                 raise InvalidRequest(f"{name} is sparse, nested or on the meta device, which cannot be stored")
-            info = (dtype_name(tensor.dtype), tuple(tensor.shape))
+            info = (dtype_name(dtype if dtype and tensor.is_floating_point() else tensor.dtype), tuple(tensor.shape))
             view = (tensor.device, tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg(), info)
             first = firsts.setdefault(view, name) if tensor.numel() else name
             self.tensors[name] = TensorInfo(*info, alias=first * (first != name))
 
     def read(self, tensor: str, start: int, stop: int) -> bytes:
         """A copy, so that the hash and the payload agree even if the tensor changes meanwhile."""
-        whole = self._tensors[tensor].detach()
-        return bytes(to_bytes(_elements(whole, start // whole.itemsize, stop // whole.itemsize)))
+        whole, dtype = self._tensors[tensor].detach(), getattr(torch, self.tensors[tensor].dtype)
+        return bytes(to_bytes(_elements(whole, start // dtype.itemsize, stop // dtype.itemsize).to(dtype)))
 
     def read_file(self, name: str) -> bytes:
         return self._files[name]
@@ -58,29 +60,50 @@ def _elements(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
     return torch.cat([_elements(tensor[at], max(start - at * row, 0), min(stop - at * row, row)) for at in rows])
 
 
-def from_memory(given: Any) -> StateDict:
-    """A state dict, a transformers model with its config, or any other module."""
-    if isinstance(given, Mapping):
-        return StateDict(given, {})
-    if not isinstance(given, torch.nn.Module):
+def write_from_memory(given: Any, dtype: torch.dtype | str | None, write: Callable[[Source], int]) -> int:
+    """A state dict, a transformers model with its config, or any other module. Return what `write` does."""
+    if not isinstance(given, Mapping | torch.nn.Module):
         raise InvalidRequest(
             f"weights are a state dict, a model, a path or a model's name, not a {type(given).__name__}"
         )
-    model: Any = (
-        getattr(given, "module", given) if isinstance(given, torch.nn.parallel.DistributedDataParallel) else given
-    )
-    model, files = getattr(model, "_orig_mod", model), {}
+    kind = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+    if kind is not None and not (isinstance(kind, torch.dtype) and kind.is_floating_point):
+        raise InvalidRequest(f"dtype is one of floats, such as bfloat16, not {dtype!r}")
+    tensors, files = given if isinstance(given, Mapping) else given.state_dict(), files_of(unwrapped(given), kind)
+    if not (sharded := [each for each in tensors.values() if hasattr(each, "full_tensor")]):
+        return write(StateDict(tensors, files, kind))
+    first, whole, number = torch.distributed.get_rank() == 0, {}, torch.zeros((), dtype=torch.int64)
+    for name, each in tensors.items():
+        gathered = each.full_tensor() if hasattr(each, "full_tensor") else each
+        whole[name] = gathered.to("cpu", kind if gathered.is_floating_point() else None) if first else None
+    try:
+        number += write(StateDict(whole, files)) if first else 0
+    finally:
+        torch.distributed.broadcast(number := number.to(sharded[0].device), 0)
+    if not number:
+        raise Unavailable("rank 0 has failed to publish the weights")
+    return int(number)
+
+
+def unwrapped(given: Any) -> Any:
+    model = given.module if isinstance(given, torch.nn.parallel.DistributedDataParallel) else given
+    return getattr(model, "_orig_mod", model)
+
+
+def files_of(model: Any, dtype: torch.dtype | None = None) -> dict[str, bytes]:
+    """The configs of a transformers model."""
+    files = {}
     named = model.get_base_model() if hasattr(model, "peft_config") and hasattr(model, "get_base_model") else model
     if named is not model and "default" in model.peft_config:
         options = model.peft_config["default"].to_dict()
         files[ADAPTER_CONFIG] = json.dumps(options, default=lambda each: sorted(each)).encode()
     if hasattr(getattr(model, "config", None), "to_json_string"):
         config = copy.deepcopy(model.config)
-        config.dtype, config.architectures = model.dtype, [type(named).__name__]
+        config.dtype, config.architectures = dtype or model.dtype, [type(named).__name__.removeprefix("FSDP")]
         files["config.json"] = config.to_json_string().encode()
     if generation := getattr(model, "generation_config", None):
         files["generation_config.json"] = generation.to_json_string().encode()
-    return StateDict(given.state_dict(), files)
+    return files
 
 
 def load_whole(source: Source, names: Sequence[str], on_bytes: Callable[[int], None]) -> dict[str, torch.Tensor]:

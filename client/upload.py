@@ -8,7 +8,7 @@ from tensorherd.errors import BadData, DoesNotFit, InvalidRequest
 from tensorherd.store.chunks import CHUNK_BYTES, Chunk, digest
 from tensorherd.store.host import Host
 from tensorherd.store.keys import Prefixes
-from tensorherd.store.manifest import MAX_CHUNKS, entry_of, partition, to_chunks
+from tensorherd.store.manifest import MAX_CHUNKS, entry_of, info_of, partition, to_chunks
 from tensorherd.store.peers import Peer, down_last
 from tensorherd.store.transfer import Attempt, Fetched, first_success, local_manifest
 from tensorherd.v1 import store_pb2
@@ -27,18 +27,23 @@ Progress = Callable[[int, int], object]
 class Upload:
     def __init__(self, host: Host, grant: Grant, patience: float) -> None:
         self._host, self._lease, self._patience = host, grant.lease, patience
-        self._misses = 0
+        self._misses, self.newest = 0, grant.version.model
         self._previous = local_manifest(host, grant.version.model)
 
     def run(self, source: Source, files: dict[str, bytes], progress: Progress) -> CommitRequest:
+        extra = sum(map(len, files.values()))
+        request = self.finish(self.send(source, lambda done, total: progress(done, total + extra)), files)
+        progress(request.size, request.size)
+        return request
+
+    def send(self, source: Source, progress: Progress = lambda *_: None) -> store_pb2.Manifest:
+        """The tensors alone. Several writers' manifests may be joined before one of them finishes."""
         entries = {name: entry_of(name, info) for name, info in sorted(source.tensors.items())}
         whole = [name for name, entry in entries.items() if not entry.alias]
-        total = sum(source.tensors[name].size for name in whole) + sum(map(len, files.values()))
+        total = sum(source.tensors[name].size for name in whole)
         if total // CHUNK_BYTES + len(whole) > MAX_CHUNKS:
             raise InvalidRequest(f"a version holds at most {MAX_CHUNKS} chunks of {CHUNK_BYTES} bytes")
-        message, keys, done = store_pb2.Manifest(tensors=entries.values()), bytearray(), 0
-        for name, data in sorted(files.items()):
-            message.files.add(name=name, dtype="uint8", shape=[len(data)])
+        keys, done = bytearray(), 0
 
         def send_span(span: tuple[str, int, int]) -> tuple[bytes, int]:
             return self._send(entries[span[0]], span[1], source.read(*span)), span[2] - span[1]
@@ -52,13 +57,18 @@ class Upload:
             for key, size in sent:
                 keys += key
                 progress(done := done + size, total)
-        for entry in message.files:
-            for start in range(0, len(data := files[entry.name]), CHUNK_BYTES):
-                keys += self._send(entry, start, data[start : start + CHUNK_BYTES])
-        progress(total, total)
-        message.keys = bytes(keys)
+        return store_pb2.Manifest(tensors=entries.values(), keys=bytes(keys))
+
+    def finish(self, message: store_pb2.Manifest, files: dict[str, bytes]) -> CommitRequest:
+        for name, data in sorted(files.items()):
+            entry, starts = (
+                message.files.add(name=name, dtype="uint8", shape=[len(data)]),
+                range(0, len(data), CHUNK_BYTES),
+            )
+            message.keys += b"".join(self._send(entry, start, data[start : start + CHUNK_BYTES]) for start in starts)
+        size = sum(info_of(entry).size for entry in (*message.tensors, *message.files) if not entry.alias)
         parts = [self._send(Entry(dtype="uint8"), 0, chunk.raw()) for chunk in to_chunks(message)]
-        return CommitRequest(lease=self._lease, manifest=parts, size=total, tensors=len(entries))
+        return CommitRequest(lease=self._lease, manifest=parts, size=size, tensors=len(message.tensors))
 
     def _send(self, entry: Entry, start: int, raw: Bytes) -> bytes:
         host, key = self._host, digest(raw)

@@ -66,14 +66,29 @@ class Weights:
         copies: int | None = None,
         ack: str = "quorum",
         keep: int | None = None,
+        dtype: "torch.dtype | str | None" = None,
         progress: Progress | None = None,
     ) -> int:
         """Store a state dict, a model, a path or a named model as the next version of `name`, and return its number.
 
-        The config and tokenizer files that it lacks come from `base`.
+        The config and tokenizer files that it lacks come from `base`. `dtype` is for its floats. If it is sharded,
+        every rank calls this, and the first gathers it.
         """
         spec = PublicationSpec.parse({"name": name, "copies": copies, "ack": ack, "keep": keep})
-        return self.write(spec, weights, base, progress, reuse=False)[0]
+        if isinstance(weights, str | os.PathLike):
+            if dtype is not None:
+                raise InvalidRequest("dtype is for a state dict or a model; load the weights first")
+            return self.write(spec, weights, base, progress, reuse=False)[0]
+
+        def write(source: Source) -> int:
+            if not source.tensors:
+                raise InvalidRequest("there are no tensors to publish")
+            files = self.files_for(
+                tensors.unwrapped(weights), {name: source.read_file(name) for name in source.files}, base
+            )
+            return self.write_source(spec, source, files, progress)[0]
+
+        return int((tensors := with_torch("client.tensors")).write_from_memory(weights, dtype, write))
 
     def load(
         self,
@@ -88,7 +103,7 @@ class Weights:
         tensors = with_torch("client.tensors")
         if not isinstance(slices, Mapping | None):
             raise InvalidRequest("slices is a dict from a tensor's name to an index, such as slice(0, 8)")
-        with self._tally.loading(), self._open(model, cache) as source:
+        with self._tally.loading(), self.open(model, cache) as source:
             sliced = _chosen(source, builtins.list(slices or ()))
             whole = [name for name in _chosen(source, names or [] if slices else names) if name not in sliced]
             total = sum(source.tensors[name].size for name in {source.tensors[each].alias or each for each in whole})
@@ -112,7 +127,7 @@ class Weights:
         path = as_path(Path(folder) if isinstance(folder, str) else folder)
         if path is None:
             raise InvalidRequest("folder must be a path")
-        with self._tally.loading(), self._open(model, cache) as source:
+        with self._tally.loading(), self.open(model, cache) as source:
             chosen = _chosen(source, names)
             write_folder(source, chosen, path, _counting(progress, sum(source.tensors[each].size for each in chosen)))
         return path
@@ -148,7 +163,7 @@ class Weights:
                     return Description(version.model.origin, version.model.revision, version.size, read.tensors, files)
             except NeedsUpload:
                 pass
-        with self._open(model, True) as source:
+        with self.open(model, True) as source:
             files = {name: len(source.read_file(name)) for name in source.files}
             size = sum(files.values()) + sum(each.size for each in source.tensors.values() if not each.alias)
             return Description(str(model), "", size, source.tensors, files)
@@ -162,31 +177,59 @@ class Weights:
         return Statistics.of(self._connection.call("Stats", Empty()).nodes, self._tally.snapshot())
 
     def write(
-        self, spec: PublicationSpec, weights: Any, base: ModelName | None, progress: Progress | None, *, reuse: bool
+        self,
+        spec: PublicationSpec,
+        weights: ModelName | Layout,
+        base: ModelName | None,
+        progress: Progress | None,
+        *,
+        reuse: bool,
     ) -> tuple[int, bool]:
         """Return the version's number, and whether it is new. With `reuse`, the newest serves if it is the same."""
-        named = isinstance(weights, str | os.PathLike | Layout)
-        with self._open(weights, True) if named else contextlib.nullcontext() as opened:
-            source = opened or with_torch("client.tensors").from_memory(weights)
+        with self.open(weights) as source:
             if not source.tensors:
                 raise InvalidRequest("there are no tensors to publish")
-            files = inheriting({name: source.read_file(name) for name in source.files}, self._inherited(weights, base))
-            for attempts_left in reversed(range(WRITE_ATTEMPTS)):
-                request = LeaseRequest(write=spec.to_struct())
-                with leased(self._connection, request, self._disk, self._tally) as (grant, host):
-                    commit = Upload(host, grant, self._connection.timeout).run(source, files, progress or _quietly)
-                    if reuse and commit.manifest == grant.version.model.manifest:
-                        return int(grant.version.model.revision), False
-                    try:
-                        return int(
-                            self._connection.call("Commit", commit, long=True, repeatable=False).model.revision
-                        ), True
-                    except Unavailable:  # A worker was lost with chunks that only it had. The others keep theirs.
-                        if number := self._committed(grant.lease):
-                            return number, True
-                        if not attempts_left:
-                            raise
+            files = self.files_for(weights, {name: source.read_file(name) for name in source.files}, base)
+            return self.write_source(spec, source, files, progress, reuse=reuse)
+
+    def write_source(
+        self,
+        spec: PublicationSpec,
+        source: Source,
+        files: dict[str, bytes],
+        progress: Progress | None = None,
+        *,
+        reuse: bool = False,
+    ) -> tuple[int, bool]:
+        for attempts_left in reversed(range(WRITE_ATTEMPTS)):
+            with self.uploading(spec) as upload:
+                request = upload.run(source, files, progress or _quietly)
+                if reuse and request.manifest == upload.newest.manifest:
+                    return int(upload.newest.revision), False
+                try:
+                    return self.commit(request), True
+                except Unavailable:  # A worker was lost with chunks that only it had. The others keep theirs.
+                    if not attempts_left:
+                        raise
         raise AssertionError
+
+    @contextlib.contextmanager
+    def uploading(self, spec: PublicationSpec, *, cache: bool = True) -> Iterator[Upload]:
+        request = LeaseRequest(write=spec.to_struct())
+        with leased(self._connection, request, self._disk if cache else None, self._tally) as (grant, host):
+            yield Upload(host, grant, self._connection.timeout)
+
+    def commit(self, request: catalog_pb2.CommitRequest) -> int:
+        """Within `uploading`."""
+        try:
+            return int(self._connection.call("Commit", request, long=True, repeatable=False).model.revision)
+        except Unavailable:
+            if number := self._committed(request.lease):
+                return number
+            raise
+
+    def files_for(self, weights: Any, own: dict[str, bytes], base: ModelName | None = None) -> dict[str, bytes]:
+        return inheriting(own, self._inherited(weights, base))
 
     def _committed(self, lease: str) -> int:
         versions = (each.version for each in self._connection.call("List", Empty()).versions)
@@ -199,14 +242,14 @@ class Weights:
         if path := as_path(base):
             files = side_files(Folder(snapshot(path), str(path)))
         else:
-            with self._open(base, True) as source:
+            with self.open(base, True) as source:
                 files = {name: source.read_file(name) for name in source.files}
         if not files:
             raise InvalidRequest(f"the base {base} has neither a config nor a tokenizer")
         return files
 
     @contextlib.contextmanager
-    def _open(self, model: ModelName | Layout, cache: bool) -> Iterator[Source]:
+    def open(self, model: ModelName | Layout, cache: bool = True) -> Iterator[Source]:
         """What no worker can fetch from the Hub, this machine fetches itself."""
         with contextlib.ExitStack() as stack:
             if isinstance(model, Layout):

@@ -1,11 +1,14 @@
 """Who may call what, and the tokens that say so."""
 
+import dataclasses
 import datetime
+import hmac
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorherd.coordinator.ledger import Changes, Ledger
+from tensorherd.coordinator.state import Job
 from tensorherd.errors import (
     AlreadyExists,
     InvalidRequest,
@@ -14,23 +17,29 @@ from tensorherd.errors import (
     look_up,
 )
 from tensorherd.specs import TokenSpec
+from tensorherd.states import JobState
 from tensorherd.tokens import Token
+from tensorherd.training import JOB_FILES
 from tensorherd.units import Address
 from tensorherd.v1.cluster_pb2 import TokenInfo
+from tensorherd.v1.job_pb2 import JobRecord
 from tensorherd.v1.state_pb2 import TokenRecord
 from tensorherd.wire.server import REFLECTION, Call
 
 ID_LENGTH = 32
 NODE = "node"
 """The scope of a worker's own token, whose name is the node's id."""
-LOOK = "infer or monitor"
+JOB = "job"
+"""The scope of the token of one generation of a job."""
+LOOK, TRAIN = "infer or monitor", "operator, or a job's"
 GRANTS = {
     "infer": {LOOK, "infer"},
     "monitor": {LOOK, "monitor"},
-    "operator": {LOOK, "infer", "monitor", "operator"},
-    "admin": {LOOK, "infer", "monitor", "operator", "admin", "join"},
+    "operator": {LOOK, "infer", "monitor", "operator", TRAIN},
+    "admin": {LOOK, "infer", "monitor", "operator", TRAIN, "admin", "join"},
     "join": {"join"},
     NODE: {NODE},
+    JOB: {LOOK, TRAIN},
 }
 NEEDS = {
     REFLECTION: LOOK,
@@ -43,6 +52,11 @@ NEEDS = {
     "tensorherd.v1.Cluster/Events": "monitor",
     "tensorherd.v1.Cluster/Undeploy": "operator",
     "tensorherd.v1.Catalog": "operator",
+    **{f"tensorherd.v1.Catalog/{method}": TRAIN for method in ("Lease", "Commit", "List")},
+    "tensorherd.v1.Groups": TRAIN,
+    "tensorherd.v1.Jobs": "operator",
+    "tensorherd.v1.Servers": "operator",
+    "tensorherd.v1.Servers/Find": TRAIN,
     "tensorherd.v1.Membership/Join": "join",
     "tensorherd.v1.Membership": NODE,
 }
@@ -86,14 +100,40 @@ class Access:
     def operators(self) -> list[str]:
         """The ids of the tokens that may reach workers now."""
         valid = {key: each.info for key, each in self._ledger.state.tokens.items() if is_valid(each.info, time.time())}
-        return [key[:ID_LENGTH] for key, info in valid.items() if "operator" in GRANTS[info.scope]]
+        digests = (*(key for key, info in valid.items() if "operator" in GRANTS[info.scope]), *self._running())
+        return [key[:ID_LENGTH] for key in digests]
+
+    def job_token(self, record: JobRecord) -> Token:
+        """It follows from the CA's key, so it is stored nowhere, and ends with the job's generation."""
+        secret = hmac.digest(self._ledger.authority.key, f"job {record.id} {record.generation}".encode(), "sha256")
+        return dataclasses.replace(fresh := self.mint(), secret=secret[: len(fresh.secret)])
+
+    def job_of(self, digest: str) -> Job | None:
+        return self._running().get(digest)
+
+    def check_write(self, digest: str, name: str) -> None:
+        """Of a set in the store."""
+        self.identify(digest)
+        known, job = self._ledger.state.sets.get(name), self.job_of(digest)
+        if job and (name == JOB_FILES or (known and not known.made_by_job and name not in job.spec.writes)):
+            raise PermissionDenied(
+                f"no job has made {name}, so a job adds to it only if submitted with --writes {name}"
+            )
+
+    def _running(self) -> dict[str, Job]:
+        jobs = self._ledger.state.jobs.values()
+        return {self.job_token(job.record).digest: job for job in jobs if job.record.state == JobState.RUNNING}
 
     def identify(self, digest: str) -> TokenInfo:
         state = self._ledger.state
         if digest in state.node_secrets:
             return TokenInfo(name=state.node_secrets[digest], scope=NODE)
+        if digest not in state.tokens and (job := self.job_of(digest)):
+            return TokenInfo(name=job.spec.name, scope=JOB)
         if digest not in state.tokens:
-            raise Unauthenticated("this cluster does not know the token; ask an admin for a new one")
+            raise Unauthenticated(
+                "this cluster does not know the token, or its job has moved on; ask an admin for a new one"
+            )
         info = state.tokens[digest].info
         if info.revoked:
             raise Unauthenticated(f"the token {info.name} was revoked; ask an admin for a new one")

@@ -132,6 +132,14 @@ def users(state: ClusterState) -> Mapping[tuple[str, str], list[str]]:
             models = (deployment.record.wanted.profile.model, deployment.record.previous.profile.model)
             for key in {(model.origin, model.revision) for model in models}:
                 found[key].append(name)
+    held = [(f"job {name}", job.record.files) for name, job in state.jobs.items() if job.is_active]
+    held += [
+        (f"parameters {name}", each.model)
+        for name, s in state.servers.items()
+        for each in (s.record.start, s.record.latest)
+    ]
+    for name, model in held:
+        found[model.origin, model.revision].append(name)
     for lease in state.leases.values():
         if lease.version and not lease.writes:
             found[lease.version.model.origin, lease.version.model.revision].append("")

@@ -6,6 +6,7 @@ import copy
 import logging
 import time
 
+from tensorherd.coordinator.access import Access
 from tensorherd.coordinator.assignments import assignments
 from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.faults import observe
@@ -19,6 +20,7 @@ from tensorherd.coordinator.provisioning import Provisioner
 from tensorherd.coordinator.reconciler import Edit, Goal, Plan, give_up, reconcile
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.state import Deployment
+from tensorherd.coordinator.training.assigning import with_training
 from tensorherd.errors import TensorherdError
 from tensorherd.tasks import in_thread, wait_for_event
 from tensorherd.v1.state_pb2 import DeploymentRecord
@@ -33,12 +35,14 @@ REST = 4
 
 
 class Controller:
-    def __init__(self, ledger: Ledger, events: Events, models: Models, membership: Membership, router: Router) -> None:
+    def __init__(
+        self, ledger: Ledger, events: Events, models: Models, membership: Membership, router: Router, access: Access
+    ) -> None:
         self._ledger, self._state, self._settings = ledger, ledger.state, ledger.state.settings
         self._events, self._models, self._membership, self._router = events, models, membership, router
         self._provisioner = Provisioner(self._settings, events)
         self._acting: dict[Deployment, asyncio.Task[None]] = {}
-        self._planning = asyncio.Lock()
+        self.planning, self._access = asyncio.Lock(), access
 
     async def run(self) -> None:
         tick, before = self._settings.heartbeat_interval / TICKS_A_HEARTBEAT, time.monotonic()
@@ -63,7 +67,7 @@ class Controller:
         for deployment in self._state.deployments.values():
             if deployment not in self._acting and (step := reconcile(self._state, deployment, now)):
                 self._acting[deployment] = asyncio.create_task(self._act(deployment, deployment.record, step))
-        self._membership.assign(assignments(self._state))
+        self._membership.assign(with_training(assignments(self._state), self._state, self._access))
 
     async def _act(self, deployment: Deployment, basis: DeploymentRecord, step: Edit | Plan) -> None:
         try:
@@ -98,7 +102,7 @@ class Controller:
             nodes = Constraints(state, deployment.spec_of(placement), time.monotonic()).nodes()
             nodes.sort(key=lambda node: all(shard.node != node.record.id for shard in placement.shards))
             held = await self._models.held(deployment.revision(placement).profile, nodes)
-        async with self._planning:  # One plan at a time, or two could promise the same memory.
+        async with self.planning:  # One plan at a time, or two could promise the same memory.
             observe(state, now := time.monotonic())
             if deployment.record is not basis or reconcile(state, deployment, now) != step:
                 return

@@ -21,6 +21,9 @@ from tensorherd.coordinator.models import Models
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.services import ClusterService, InferenceService
 from tensorherd.coordinator.storage import Deposed, SqliteStorage, Storage
+from tensorherd.coordinator.training.groups import GroupService
+from tensorherd.coordinator.training.jobs import JobService
+from tensorherd.coordinator.training.servers import ServerService
 from tensorherd.coordinator.weights import CatalogService
 from tensorherd.coordinator.workers import Workers
 from tensorherd.daemon import notify, run_daemon
@@ -31,8 +34,11 @@ from tensorherd.tokens import MAX_ADDRESSES
 from tensorherd.units import Address
 from tensorherd.v1.catalog_pb2_grpc import add_CatalogServicer_to_server
 from tensorherd.v1.cluster_pb2_grpc import add_ClusterServicer_to_server
+from tensorherd.v1.group_pb2_grpc import add_GroupsServicer_to_server
 from tensorherd.v1.inference_pb2_grpc import add_InferenceServicer_to_server
+from tensorherd.v1.job_pb2_grpc import add_JobsServicer_to_server
 from tensorherd.v1.node_pb2_grpc import add_MembershipServicer_to_server
+from tensorherd.v1.parameters_pb2_grpc import add_ServersServicer_to_server
 from tensorherd.wire.addresses import own_addresses
 from tensorherd.wire.server import Server, check_free
 from tensorherd.wire.status import COORDINATORS_KEY
@@ -40,6 +46,7 @@ from tensorherd.wire.status import COORDINATORS_KEY
 log = logging.getLogger(__name__)
 
 REGISTRY_SECONDS = 0.5
+SERVICES = ("Cluster", "Inference", "Catalog", "Membership", "Groups", "Jobs", "Servers")
 
 
 def run_coordinator(settings: CoordinatorSettings) -> None:
@@ -93,10 +100,15 @@ async def _lead(
     router, deployments = Router(ledger, events, workers.credentials), Deployments(ledger, events, models)
     metrics = Metrics(ledger.state)
     leader = Leader(ledger, access, gate := Gate(ledger, access, router, metrics), metrics, events)
+    controller = Controller(ledger, events, models, membership, router, access)
+    groups, jobs = GroupService(ledger, access), JobService(ledger, events, workers, controller.planning)
     server = Server(settings, access.guard, workers.credentials, mutual=False)
     add_ClusterServicer_to_server(ClusterService(leader, deployments, http.url), server.grpc)  # type: ignore[arg-type]
     add_InferenceServicer_to_server(InferenceService(gate, access), server.grpc)  # type: ignore[arg-type]
     add_CatalogServicer_to_server(CatalogService(ledger, access, models, settings), server.grpc)  # type: ignore[arg-type]
+    add_GroupsServicer_to_server(groups, server.grpc)  # type: ignore[arg-type]
+    add_JobsServicer_to_server(jobs, server.grpc)  # type: ignore[arg-type]
+    add_ServersServicer_to_server(ServerService(ledger, access), server.grpc)  # type: ignore[arg-type]
     add_MembershipServicer_to_server(membership, server.grpc)  # type: ignore[arg-type]
 
     async def learn_coordinators() -> bool:
@@ -108,9 +120,8 @@ async def _lead(
         return access.addresses != known
 
     async def open_doors() -> None:
-        await learn_coordinators()
         server.listen(settings.listen.host, range(port, port + 1))
-        await server.start(*(f"tensorherd.v1.{name}" for name in ("Cluster", "Inference", "Catalog", "Membership")))
+        await server.start(*(f"tensorherd.v1.{name}" for name in SERVICES))
         log.info("the coordinator listens on %s", Address(settings.listen.host, port))
         events.add("coordinator", f"the one at {addresses[0]} leads, in term {ledger.term}")
         await hand_out_tokens(access, settings, announce=True)
@@ -121,7 +132,7 @@ async def _lead(
                 if await learn_coordinators():
                     await hand_out_tokens(access, settings, announce=False)
 
-    controller = Controller(ledger, events, models, membership, router)
+    await learn_coordinators()  # The tokens of jobs carry them.
     try:
         # The controller goes first, so that no worker is ever sent the empty assignment of a coordinator not yet awake.
         await run_together(
@@ -130,6 +141,8 @@ async def _lead(
             events.keep_saving(),
             gate.keep_saving(),
             http.lead(leader),
+            groups.run(),
+            jobs.run(),
             open_doors(),
         )
     finally:

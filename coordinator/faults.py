@@ -96,7 +96,9 @@ def observe(state: ClusterState, now: float) -> None:
     used, state.crowded = Counter[tuple[str, str]](), set()
     for shard in state.placed_shards():
         if (node := state.nodes.get(shard.node)) and node.heartbeat.roles:
-            budgets = {device.name: device.memory_bytes for device in node.heartbeat.devices}
+            budgets = {
+                device.name: device.memory_bytes for device in node.heartbeat.devices if "serve" in node.heartbeat.roles
+            }
             known = budgets or "serve" not in node.heartbeat.roles
             if known and used[shard.node, shard.device] + shard.memory_bytes > budgets.get(shard.device, 0):
                 state.crowded.add(shard.id)

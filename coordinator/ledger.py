@@ -11,6 +11,9 @@ from tensorherd.coordinator.storage import Storage
 from tensorherd.errors import ConfigError
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.v1.cluster_pb2 import Event
+from tensorherd.v1.group_pb2 import GroupRecord, ValueRecord
+from tensorherd.v1.job_pb2 import JobRecord
+from tensorherd.v1.parameters_pb2 import ServerRecord
 from tensorherd.v1.state_pb2 import ClusterRecord, DeploymentRecord, NodeRecord, SetRecord, TokenRecord
 from tensorherd.v1.store_pb2 import Version
 from tensorherd.wire.certificates import Authority
@@ -24,6 +27,10 @@ _KINDS: dict[str, type[Message]] = {
     "deployment": DeploymentRecord,
     "set": SetRecord,
     "version": Version,
+    "job": JobRecord,
+    "server": ServerRecord,
+    "group": GroupRecord,
+    "value": ValueRecord,
 }
 
 
@@ -61,7 +68,7 @@ class Ledger:
                 state.apply(key, _KINDS[kind].FromString(data), now + settings.grace_period * (kind == "node"))
         return cls(storage, state, events)
 
-    async def change(self, decide: Callable[[], Changes]) -> None:
+    async def change(self, decide: Callable[[], Changes], *, store: bool = True) -> None:
         """No other change comes between `decide` and its effect. A caller that leaves cannot cut it in half."""
 
         async def commit() -> None:
@@ -70,7 +77,7 @@ class Ledger:
                     await self._storage.write(_serialised(changes))
                     for key, record in changes.items():
                         self.state.apply(key, record, time.monotonic())
-                    self.announce(store=True)
+                    self.announce(store=store)
 
         await asyncio.shield(commit())
 

@@ -153,4 +153,4 @@ class Membership:
 def _gist(heartbeat: Heartbeat) -> object:
     """The part of a heartbeat whose change calls for action at once."""
     shards = {key: (each.state, each.port, each.loaded, each.crashes) for key, each in heartbeat.shards.items()}
-    return len(heartbeat.devices), heartbeat.stopping, shards
+    return len(heartbeat.devices), heartbeat.stopping, shards, dict(heartbeat.jobs)

@@ -11,6 +11,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 
 from tensorherd.coordinator.state import ClusterState
 from tensorherd.coordinator.views import cluster_status
+from tensorherd.states import JobState
 from tensorherd.v1.cluster_pb2 import ClusterStatus, Speed
 
 RECENT_SECONDS = 5
@@ -94,6 +95,10 @@ def _samples(status: ClusterStatus) -> Iterator[Sample]:
             yield "device_planned_bytes", "Of that budget.", place, node.planned_bytes[device.name]
         for name, (field, meaning) in _STORE.items():
             yield f"store_{name}", meaning, own, getattr(node.store, field)
+    for kind in JobState:
+        yield "jobs", "Of those that are listed.", {"state": kind}, sum(job.state == kind for job in status.jobs)
+    for job in status.jobs:
+        yield "job_restarts_total", "After failures.", {"name": job.name}, job.restarts
     for deployment in status.deployments:
         own = {"deployment": deployment.name}
         yield "deployment_state", "1, with the state as a label.", own | {"state": deployment.state}, 1

@@ -6,6 +6,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from google.protobuf.message import Message
 
@@ -13,10 +14,14 @@ from tensorherd.coordinator.breakers import Breaker, Health
 from tensorherd.errors import look_up
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.specs import DEFAULT_CONTEXT, DEFAULT_POSITIONS, UNBOUNDED, DeploymentSpec, PublicationSpec
-from tensorherd.states import NodeState, ShardState
+from tensorherd.states import ENDED_JOBS, JobState, NodeState, ShardState
+from tensorherd.training import JobSpec, ServerSpec
 from tensorherd.units import Address
+from tensorherd.v1.group_pb2 import GroupRecord, ValueRecord
+from tensorherd.v1.job_pb2 import JobPlace, JobRecord
 from tensorherd.v1.model_pb2 import Error, Method, ModelProfile
 from tensorherd.v1.node_pb2 import Heartbeat, Path, Peer, ShardReport
+from tensorherd.v1.parameters_pb2 import ServerRecord
 from tensorherd.v1.state_pb2 import (
     ClusterRecord,
     DeploymentRecord,
@@ -119,6 +124,34 @@ class Deployment:
         return next((each.reason for each in self.setbacks.values() if each.hopeless), "")
 
 
+@dataclass(eq=False)
+class Job:
+    record: JobRecord
+    spec: JobSpec
+    wait: str = ""
+    """Why it has not been placed."""
+    failing_since: float = math.inf
+
+    @property
+    def is_active(self) -> bool:
+        return self.record.state not in ENDED_JOBS
+
+
+@dataclass(eq=False)
+class Server:
+    """A parameter server."""
+
+    record: ServerRecord
+    spec: ServerSpec
+    changed_at: float
+
+
+def shard_bytes(server: Server) -> int:
+    """Its part of a snapshot with the optimizer's states, two frozen copies of that, and the pushes of a round."""
+    whole = server.record.latest.size * (1 if server.record.latest.version else 3)
+    return (3 * whole + (server.spec.workers or 1) * whole // 3) // server.spec.shards
+
+
 @dataclass
 class Route:
     """What the router knows of a replica."""
@@ -173,6 +206,11 @@ class ClusterState:
     sets: dict[str, SetRecord] = field(default_factory=dict)
     versions: dict[str, Version] = field(default_factory=dict)
     leases: dict[str, Lease] = field(default_factory=dict)
+    jobs: dict[str, Job] = field(default_factory=dict)
+    servers: dict[str, Server] = field(default_factory=dict)
+    groups: dict[str, GroupRecord] = field(default_factory=dict)
+    values: dict[str, dict[str, ValueRecord]] = field(default_factory=dict)
+    """By the group and its generation, then by the digest of the key."""
     crowded: set[str] = field(default_factory=set)
     """Shards that no longer fit the budget of their device."""
     outage_until: float = -math.inf
@@ -202,6 +240,28 @@ class ClusterState:
             del self.node_secrets[self.nodes.pop(name).record.digest]
         elif kind == "deployment":
             del self.deployments[name]
+        else:
+            self._apply_training(kind, name, record, now)
+
+    def _apply_training(self, kind: str, name: str, record: Message | None, now: float) -> None:
+        space, _, key = name.rpartition("/")
+        if isinstance(record, JobRecord):
+            if name not in self.jobs or self.jobs[name].record.id != record.id:
+                self.jobs[name] = Job(record, JobSpec.from_struct(record.spec))
+            self.jobs[name].record, self.jobs[name].wait, self.jobs[name].failing_since = record, "", math.inf
+        elif isinstance(record, ServerRecord):
+            self.servers[name] = Server(record, ServerSpec.from_struct(record.spec), now)
+        elif isinstance(record, GroupRecord):
+            self.groups[name] = record
+        elif isinstance(record, ValueRecord):
+            self.values.setdefault(space, {})[key] = record
+        elif kind == "value":
+            self.values.get(space, {}).pop(key, None)
+            if not self.values.get(space, True):
+                del self.values[space]
+        else:
+            tables: dict[str, dict[str, Any]] = {"job": self.jobs, "server": self.servers, "group": self.groups}
+            del tables[kind][name]
 
     def hear(self, node_id: str, heartbeat: Heartbeat, now: float) -> None:
         node = self.nodes[node_id]
@@ -253,6 +313,28 @@ class ClusterState:
 
     def placed_shards(self) -> Iterator[PlacedShard]:
         return (shard for _, placement in self.placements() for shard in shards_of(placement))
+
+    def job_places(self) -> Iterator[tuple[Job, JobPlace]]:
+        """Those that are promised, or whose processes have not gone yet."""
+        for job in self.jobs.values():
+            for place in job.record.places:
+                lingers = place.node in self.nodes and job.record.id in self.nodes[place.node].heartbeat.jobs
+                if job.record.state == JobState.RUNNING or lingers:
+                    yield job, place
+
+    def planned_bytes(self, *, jobs: bool = True) -> Counter[tuple[str, str]]:
+        """The one account of each device's memory, by the node's id and the device's name. A job takes a GPU whole."""
+        totals = Counter[tuple[str, str]]()
+        for shard in self.placed_shards():
+            totals[shard.node, shard.device] += shard.memory_bytes * (shard.id not in self.crowded)
+        for server in self.servers.values():
+            for each in server.record.shards:
+                totals[each.node, "cpu"] += shard_bytes(server)
+        for job, place in self.job_places() if jobs else ():
+            totals[place.node, "cpu"] += job.spec.memory_bytes
+            for device in self.nodes[place.node].heartbeat.devices if place.node in self.nodes else ():
+                totals[place.node, device.name] += device.memory_bytes * (device.name in place.gpus)
+        return totals
 
     def route(self, placement: Placement) -> Route:
         return self.routes.get(placement.id) or Route()

@@ -2,11 +2,12 @@
 
 from tensorherd.coordinator.bottlenecks import bottleneck
 from tensorherd.coordinator.faults import problem
-from tensorherd.coordinator.planning.offers import planned_bytes
 from tensorherd.coordinator.state import ClusterState, Deployment, context_for
+from tensorherd.coordinator.training import servers
 from tensorherd.states import DeploymentState, NodeState, ShardState
 from tensorherd.units import Address
 from tensorherd.v1.cluster_pb2 import ClusterStatus, DeploymentStatus, NodeStatus, ReplicaStatus, ShardStatus
+from tensorherd.v1.job_pb2 import JobStatus
 from tensorherd.v1.state_pb2 import PlacedShard, Placement
 from tensorherd.weights.names import version_name
 
@@ -14,7 +15,7 @@ MOST_WITH_PATHS = 128
 
 
 def cluster_status(state: ClusterState, now: float) -> ClusterStatus:
-    status, planned = ClusterStatus(collection_held=state.cluster.hold), planned_bytes(state.placed_shards())
+    status, planned = ClusterStatus(collection_held=state.cluster.hold), state.planned_bytes()
     few = len(state.nodes) <= MOST_WITH_PATHS
     for key, node in sorted(state.nodes.items(), key=lambda item: item[1].record.name):
         heartbeat = node.heartbeat
@@ -35,6 +36,20 @@ def cluster_status(state: ClusterState, now: float) -> ClusterStatus:
             )
         )
     status.deployments.extend(deployment_status(state, each, now) for _, each in sorted(state.deployments.items()))
+    for name, job in sorted(state.jobs.items(), key=lambda item: item[1].record.submitted_at):
+        shown = {
+            field.name: value
+            for field, value in job.record.ListFields()
+            if field.name in JobStatus.DESCRIPTOR.fields_by_name
+        }
+        own = status.jobs.add(name=name, priority=job.spec.priority, **shown)
+        own.nodes.extend(state.node_name(place.node) for place in job.record.places)
+        own.reason = "; ".join(filter(None, (job.record.reason, job.wait)))
+    for name, server in sorted(state.servers.items()):
+        nodes = [state.node_name(shard.node) for shard in server.record.shards]
+        status.parameters.add(
+            name=name, nodes=nodes, snapshot=server.record.latest.version, problem=servers.problem(state, server, now)
+        )
     return status
 
 

@@ -13,12 +13,13 @@ from tensorherd.coordinator.catalog import MOST_DROPPED, Census, find_cached, fi
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.models import Models
 from tensorherd.coordinator.state import Lease, Node
-from tensorherd.errors import DoesNotFit, InUse, InvalidRequest, NotFound, Unavailable, suggest
+from tensorherd.errors import DoesNotFit, InUse, InvalidRequest, NotFound, PermissionDenied, Unavailable, suggest
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.specs import PublicationSpec
 from tensorherd.store.chunks import KEY_BYTES
 from tensorherd.store.manifest import MAX_PARTS
 from tensorherd.tasks import wait_for_event
+from tensorherd.training import JOB_FILES
 from tensorherd.v1.catalog_pb2 import (
     CommitRequest,
     Grant,
@@ -41,7 +42,7 @@ from tensorherd.wire.status import from_message
 DEFAULT_COPIES = 2
 MAX_VERSIONS = 10_000
 """So that the directory fits in one message."""
-GRANTED_VERSIONS = 8
+GRANTED_VERSIONS, MAX_NOTE = 8, 4096
 POLL_SECONDS = 0.2
 
 
@@ -52,17 +53,20 @@ class CatalogService:
 
     async def Lease(self, request: LeaseRequest, context: Context) -> AsyncIterator[Grant]:
         holder = holder_name("operator", self._access.operator_id(Call.of(context)))
-        key = proven_key(request.signing_request)
+        key, digest = proven_key(request.signing_request), self._access.digest(Call.of(context))
         grant = Grant(certificate=self._ledger.authority.issue(holder, key, self._settings.certificate_ttl))
         async with contextlib.AsyncExitStack() as stack:
             if request.HasField("write"):
                 spec = PublicationSpec.from_struct(request.write)
+                self._access.check_write(digest, spec.name)
                 self._check_room(spec)
                 grant.lease = stack.enter_context(self._models.leased(Lease(writes=spec)))
                 related = versions_of(self._state, HERD + spec.name)
                 version = related[-1] if related else None
             else:
                 version = await stack.enter_async_context(self._models.reading(request.read))
+                if version.model.origin == HERD + JOB_FILES and self._access.job_of(digest):
+                    raise PermissionDenied("a job may not read the files of jobs")
                 related = versions_of(self._state, version.model.origin)
             grant.MergeFrom(Grant(version=version))
             listings, sent = [Listing(version=each) for each in related[-GRANTED_VERSIONS:]], None
@@ -72,12 +76,14 @@ class CatalogService:
                     yield grant
                 await asyncio.sleep(POLL_SECONDS)
 
-    async def Commit(self, request: CommitRequest, _: Context) -> Version:
-        lease = self._state.leases.get(request.lease)
+    async def Commit(self, request: CommitRequest, context: Context) -> Version:
+        digest, lease = self._access.digest(Call.of(context)), self._state.leases.get(request.lease)
         if lease is None or lease.writes is None or lease.version:
             raise Unavailable("the lease of this write has ended")
         if not 0 < len(request.manifest) <= MAX_PARTS or any(len(key) != KEY_BYTES for key in request.manifest):
             raise InvalidRequest(f"a manifest has from 1 to {MAX_PARTS} chunks")
+        if len(request.note) > MAX_NOTE:
+            raise InvalidRequest(f"a note has at most {MAX_NOTE} characters")
         spec, model = lease.writes, PinnedModel(origin=HERD + lease.writes.name, manifest=request.manifest)
         sizes = {"size": request.size, "tensors": request.tensors, "copies": spec.copies or DEFAULT_COPIES}
         lease.version = Version(id=request.lease, model=model, **sizes)  # type: ignore[arg-type]
@@ -88,7 +94,9 @@ class CatalogService:
             if request.lease not in self._state.leases:
                 raise Unavailable("the lease of this write has ended")
             before = self._state.sets.get(spec.name, SetRecord())
-            after = SetRecord(name=spec.name, last_number=before.last_number + 1)
+            self._access.check_write(digest, spec.name)  # A job that has been restarted meanwhile commits nothing.
+            after, version.note = SetRecord(name=spec.name, last_number=before.last_number + 1), request.note
+            after.made_by_job = before.made_by_job if before.last_number else bool(self._access.job_of(digest))
             after.keep = spec.keep or before.keep * bool(versions_of(self._state, model.origin))
             version.model.revision, version.created_at = str(after.last_number), time.time()
             for parent in versions_of(self._state, model.origin)[-1:]:
@@ -104,9 +112,11 @@ class CatalogService:
         await self._ledger.change(record)
         return version
 
-    async def List(self, _: Empty, __: Context) -> VersionList:
+    async def List(self, _: Empty, context: Context) -> VersionList:
         census, used, listed = Census(self._state, time.monotonic()), users(self._state), VersionList()
         for version in sorted(self._state.versions.values(), key=lambda each: (each.model.origin, each.created_at)):
+            if version.model.origin == HERD + JOB_FILES and self._access.job_of(self._access.digest(Call.of(context))):
+                continue
             standing = census.standing(version)
             listed.versions.add(
                 version=version,
@@ -126,7 +136,9 @@ class CatalogService:
             for version in doomed:
                 if names := used.get((version.model.origin, version.model.revision)):
                     by = (
-                        f"the deployment {max(names)}; undeploy it first" if max(names) else "a reader; try again later"
+                        (f"the {user}" if " " in user else f"the deployment {user}; undeploy it first")
+                        if (user := max(names))
+                        else "a reader; try again later"
                     )
                     raise InUse(f"{describe(version.model)} is in use by {by}")
             batch = [each for each in doomed if each.id in self._state.versions][:MOST_DROPPED]

@@ -13,6 +13,7 @@ from tensorherd.coordinator.state import Node
 from tensorherd.errors import NeedsUpload, NotFound, TensorherdError
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.units import Address
+from tensorherd.v1.job_pb2 import LogLines, LogRequest
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
 from tensorherd.v1.node_pb2 import LocateRequest
 from tensorherd.v1.node_pb2_grpc import AgentStub
@@ -86,6 +87,11 @@ class Workers:
                     show(progress)
         except TensorherdError as error:
             raise type(error)(f"{node.record.name}: {error}") from None
+
+    async def logs(self, request: LogRequest, node: Node) -> AsyncIterator[LogLines]:
+        async with self._channel(node) as channel:
+            async for lines in AgentStub(channel).Logs(request):
+                yield lines
 
     async def survey(self, model: PinnedModel, node: Node) -> bytes:
         async with self._channel(node) as channel:

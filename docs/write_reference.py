@@ -5,6 +5,7 @@ from pathlib import Path
 from tensorherd.cli.flags import flag_name, shown_default
 from tensorherd.settings import CoordinatorSettings, DaemonSettings, WorkerSettings
 from tensorherd.specs import DeploymentSpec
+from tensorherd.training import JobSpec
 
 INTRODUCTION = """# Reference
 
@@ -23,6 +24,7 @@ SECTIONS = [
         DeploymentSpec,
         "The flags of `deploy`, `update` and `plan`, their methods' keywords, and the keys for `apply`.",
     ),
+    ("Job", JobSpec, "The flags of `job submit`, the keywords of `client.jobs.submit`, and the keys for `apply`."),
 ]
 
 
@@ -36,7 +38,10 @@ def page() -> str:
             "|---|---|---|---|",
         ]
         for key in declared.__annotations__:
-            field, flag = declared.model_fields[key], "" if key == "model" else f"`{flag_name(key)}`"
+            field, flag = (
+                declared.model_fields[key],
+                "" if key in ("model", "command") else f"`{flag_name(key, declared)}`",
+            )
             lines.append(f"| `{key}` | {flag} | {shown_default(field)} | {field.description} |")
         parts.append("\n".join(lines) + "\n")
     return "\n".join(parts)

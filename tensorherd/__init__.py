@@ -14,6 +14,7 @@ from tensorherd.errors import (
     NotFound,
     Overloaded,
     PermissionDenied,
+    RolledBack,
     TensorherdError,
     Unauthenticated,
     Unavailable,
@@ -23,12 +24,18 @@ from tensorherd.errors import (
 if TYPE_CHECKING:
     from tensorherd.client.asynchronous import AsyncClient
     from tensorherd.client.blocking import Client
+    from tensorherd.client.training.backend import init_process_group
     from tensorherd.local import LocalCluster
 
 # gRPC's core otherwise prints a line for every refused handshake and every subprocess.
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
-_LAZY = {"AsyncClient": "client.asynchronous", "Client": "client.blocking", "LocalCluster": "local"}
+_LAZY = {
+    "AsyncClient": "client.asynchronous",
+    "Client": "client.blocking",
+    "LocalCluster": "local",
+    "init_process_group": "client.training.backend",
+}
 
 __all__ = [
     "AlreadyExists",
@@ -43,10 +50,12 @@ __all__ = [
     "NotFound",
     "Overloaded",
     "PermissionDenied",
+    "RolledBack",
     "TensorherdError",
     "Unauthenticated",
     "Unavailable",
     "UnsupportedModel",
+    "init_process_group",
 ]
 
 

@@ -91,6 +91,16 @@ class Unavailable(TensorherdError):
     retryable = True
 
 
+class RolledBack(TensorherdError):
+    """A parameter server has lost a shard, and all have gone back to `version`."""
+
+    status = "ABORTED"
+
+    def __init__(self, message: str, version: int = 0) -> None:
+        super().__init__(message)
+        self.version = version
+
+
 class NeedsUpload(Unavailable):
     """No worker can read the model where it is. A client that can read it publishes it instead."""
 

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from tensorherd.client.blocking import Client
 from tensorherd.errors import ConfigError, InvalidRequest
 from tensorherd.files import make_directory
-from tensorherd.settings import CoordinatorSettings, WorkerSettings
+from tensorherd.settings import CoordinatorSettings, Role, WorkerSettings
 from tensorherd.tokens import Token
 from tensorherd.units import Address
 from tensorherd.v1.cluster_pb2 import NodeStatus
@@ -72,7 +72,7 @@ class Daemon:
 
 
 def _is_up(node: NodeStatus) -> bool:
-    return bool(node.devices or (node.roles and "serve" not in node.roles))
+    return bool(node.devices or {*node.roles} == {"store"})
 
 
 class LocalCluster:
@@ -96,7 +96,8 @@ class LocalCluster:
         each = [{}] * workers if isinstance(workers, int) else workers
         self._temporary, self._timeout = dir is None, timeout
         self.dir = Path(tempfile.mkdtemp(prefix="tensorherd-") if dir is None else dir).absolute()
-        self._common = {"listen": "127.0.0.1:0", "threads": max(usable_cores() // max(len(each), 1), 1), **settings}
+        threads = max(usable_cores() // max(len(each), 1), 1)
+        self._common = {"listen": "127.0.0.1:0", "threads": threads, "role": get_args(Role), **settings}
         self.workers: dict[str, Daemon] = {}
         self._daemons: list[Daemon] = []
         try:

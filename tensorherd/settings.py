@@ -40,7 +40,7 @@ def _by_device(value: Any) -> Any:
     return pairs(value) if isinstance(value, dict | list) or "=" in str(value) else {EVERY_DEVICE: value}
 
 
-Role = Literal["serve", "store"]
+Role = Literal["serve", "store", "jobs", "parameters"]
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -177,10 +177,14 @@ class WorkerSettings(DaemonSettings):
     )
     share: Folder | None = Field(None, description="A directory whose folders can be deployed as `share:NAME`.")
     role: Annotated[list[Annotated[Role, Lowercase]], CommaSeparated] = Field(
-        default_factory=lambda: list(get_args(Role)),
+        default_factory=lambda: list(get_args(Role)[:2]),
         min_length=1,
-        description="`serve` runs shards, and `store` keeps promised copies. By default, both.",
+        description="serve, store, jobs (which runs operators' code here) and parameters. By default, the first two.",
     )
+    job_user: Text | None = Field(
+        None, description="Run jobs as this user. The worker must be root, or able to change user."
+    )
+    job_dir: Folder | None = Field(None, description="For jobs' files and logs. By default, `jobs` in `dir`.")
     disk: Size | None = Field(
         None, description="The budget for copies and the cache, in `dir`. By default, half of the free space."
     )
@@ -222,6 +226,18 @@ class WorkerSettings(DaemonSettings):
     def _advertises_a_host(self) -> Self:
         if any(each.port is not None or each.is_wildcard for each in self.advertise):
             raise ValueError("advertise takes hosts and no port, since each shard has a port of its own")
+        return self
+
+    @property
+    def computes(self) -> bool:
+        return self.role != ["store"] * len(self.role)
+
+    @model_validator(mode="after")
+    def _jobs_can_run(self) -> Self:
+        if (self.job_user or self.job_dir) and "jobs" not in self.role:
+            raise ValueError("job_user and job_dir need the role jobs")
+        if self.job_user and not self.job_dir:
+            raise ValueError("job_user needs a job_dir, since that user must not be let into the worker's own")
         return self
 
     @model_validator(mode="after")

@@ -154,7 +154,7 @@ class DeploymentSpec(Spec):
         None, description="A lazy deployment is unloaded after this long without a request. By default, 5 minutes."
     )
     placement: Annotated[str, Lowercase] = Field(
-        "auto", description="Chooses the devices: auto, round-robin, memory, compute, load, locality, or a plug-in."
+        "auto", description="auto, first-fit, best-fit, round-robin, memory, compute, load, locality, or a plug-in."
     )
     nodes: Names = Field(default_factory=list, max_length=1024, description="Use only these workers.")
     zones: Annotated[list[Text], CommaSeparated] = Field(
@@ -301,19 +301,6 @@ class DeploymentSpec(Spec):
     def _cache_holds_a_context(self) -> Self:
         if self.kv_tokens and self.max_context and self.kv_tokens < self.max_context:
             raise ValueError(f"kv_tokens ({self.kv_tokens}) must be at least max_context ({self.max_context})")
-        return self
-
-
-class Declaration(Declared):
-    """The file that `apply` takes."""
-
-    deployments: list[DeploymentSpec] = Field(min_length=1, max_length=256)
-
-    @model_validator(mode="after")
-    def _names_differ(self) -> Self:
-        names = [spec.name for spec in self.deployments]
-        if twice := next((name for name in names if names.count(name) > 1), None):
-            raise ValueError(f"two deployments are named {twice}")
         return self
 
 

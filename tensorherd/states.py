@@ -26,3 +26,15 @@ class DeploymentState(StrEnum):
     DEGRADED = auto()
     UPDATING = auto()
     FAILED = auto()
+
+
+class JobState(StrEnum):
+    QUEUED = auto()
+    RUNNING = auto()
+    RESTARTING = auto()
+    SUCCEEDED = auto()
+    FAILED = auto()
+    CANCELLED = auto()
+
+
+ENDED_JOBS = (JobState.SUCCEEDED, JobState.FAILED, JobState.CANCELLED)

@@ -9,7 +9,7 @@ from tensorherd.errors import ConfigError, TensorherdError
 
 MAX_BYTES = 2**18
 MAX_DEPTH = 16
-_KEYED_BY_USERS = ("label", "labels", "node_weights")
+_KEYED_BY_USERS = ("label", "labels", "node_weights", "env")
 
 
 def read_mapping(path: Path, kind: type[TensorherdError] = ConfigError) -> tuple[dict[str, Any], dict[str, str]]:
@@ -72,7 +72,7 @@ def _plain(node: yaml.Node, path: str, file: str, origins: dict[str, str]) -> An
             raise _problem("a key must be plain text", key.start_mark)
         if (name := key.value if verbatim else key.value.lower().replace("-", "_")) in found:
             raise _problem(f"the key {name!r} appears twice", key.start_mark)
-        if path.endswith(("labels.", "node_weights.")) and _is_null(value):
+        if path.endswith(("labels.", "node_weights.", "env.")) and _is_null(value):
             raise _problem(f'{name} has no value; write "" for an empty one', key.start_mark)
         found[name] = None if _is_null(value) else inner(name, key, value)
     return {name: value for name, value in found.items() if value is not None}

@@ -1,12 +1,14 @@
 """The official clients of OpenAI and Anthropic, against real daemons."""
 
 import base64
+import contextlib
 import io
 import json
 import shutil
 import socket
 import ssl
 import subprocess
+import time
 import urllib.error
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +17,7 @@ from pathlib import Path
 import anthropic
 import jsonschema
 import openai
+import psutil
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
@@ -25,6 +28,7 @@ from tensorherd.coordinator.http.bodies import MAX_BODY_BYTES, MAX_VALUES
 from tensorherd.wire.certificates import Authority
 from tests.support.command import succeeds
 from tests.support.models import SMOL, greedy, hub_folder, random_prompts, reference_model
+from tests.support.processes import shard_processes
 from tests.support.scripted import save_scripted
 from tests.support.vision import photograph, save_llava
 from tests.support.waiting import shards, usage, wait_for
@@ -181,6 +185,11 @@ def test_tool_calls_and_reasoning_come_apart_and_go_back_as_history(api, claude)
     ]
     assert [each.tool_calls[0].function.arguments for each in deltas if each.tool_calls] == [call.function.arguments]
     assert not any(getattr(each, "reasoning_content", "") for each in deltas)
+    assert api.chat.completions.create(**asked, stop=[".", "king"]).choices[0].message.content == "Loo"
+    shape = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    assert json.loads(
+        api.chat.completions.create(**asked, response_format=shape, logit_bias={"39428": 9}).choices[0].message.content
+    )
     history = [*ASK, message, {"role": "tool", "tool_call_id": call.id, "content": "Rain"}]
     assert api.chat.completions.create(**asked | {"messages": history}).choices[0].message.content == "It rains"
 
@@ -298,6 +307,7 @@ def test_each_kind_of_error_has_its_status_and_shape(api, claude, admin, cluster
     assert raised.value.code == "context_length_exceeded"
     bodies = {b"{": 400, b"[]": 400, b"[" * 5000: 400, b'{"a": NaN}': 400, b"[" + b"0," * MAX_VALUES + b"0]": 413}
     bodies[b'\xef\xbb\xbf{"model": "llama",\r\n "prompt": [5], "max_tokens": 1, "stop": null}'] = 200
+    bodies[rb'{"model": "smol", "prompt": "\ud83d \ud83d\ude00 \\ud83d", "max_tokens": 1}'] = 200
     assert [fetch(f"{url}/v1/completions", cluster.token, body)[0] for body in bodies] == list(bodies.values())
     with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as raw:
         headers = f"Host: a\r\nx-api-key: {cluster.token}\r\nContent-Length: {MAX_BODY_BYTES + 1}"
@@ -398,12 +408,18 @@ def test_streams_outlive_a_killed_worker_with_keep_alives_over_tls(share, tmp_pa
         raw = {"model": "talker", "prompt": "x", "max_tokens": 400, "temperature": 1, "seed": 1, "ignore_eos": True}
         expected = model.generate("x", **{key: raw[key] for key in list(raw)[2:]}).text
         babbling = asked | {"messages": [*asked["messages"], {"role": "assistant", "content": "x"}]}
+        frozen = shard_processes(victim := own.workers[shards(model)[0].node])
         with claude.messages.stream(**babbling) as theirs:
-            bodies = [json.dumps(raw | {"stream": each}).encode() for each in (True, False)]
-            plain = [pool.submit(fetch, f"{url}/v1/completions", own.token, body, context) for body in bodies]
             stream = api.completions.create(model="talker", prompt="x", stream=True, extra_body=raw)
             texts = [next(stream).choices[0].text for _ in range(20)]
-            own.workers[shards(model)[0].node].process.kill()
+            for each in frozen:
+                each.suspend()
+            bodies = [json.dumps(raw | {"stream": each}).encode() for each in (True, False)]
+            plain = [pool.submit(fetch, f"{url}/v1/completions", own.token, body, context) for body in bodies]
+            time.sleep(1)  # Longer than the keep-alive, however quick the failover is.
+            for each in (victim.process, *frozen):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    each.kill()
             assert "".join(texts + [each.choices[0].text for each in stream]) == expected
             assert theirs.get_final_message().usage.output_tokens == 400
         events, whole = (each.result()[1] for each in plain)

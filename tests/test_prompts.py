@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from tensorherd import InvalidRequest
 from tensorherd.client.requests import generate_request
-from tensorherd.worker.engine.chat.transcript import Transcript
+from tensorherd.worker.engine.chat.transcript import Stops, Transcript
 from tensorherd.worker.engine.prompts import Prompts
 from tests.support.models import SMOL, hub_folder
 
@@ -19,10 +19,10 @@ def tokenizer():
 
 
 def pieces(tokens, decode, context=(), stops=()):
-    transcript, written = Transcript(decode, context, stops), []
+    transcript, ends, written = Transcript(decode, context), Stops(stops), []
     for count, token in enumerate(tokens, 1):
-        written.append(transcript.add(token, last=count == len(tokens)))
-        if transcript.stopped:
+        written.append(ends.add(transcript.add(token, last=count == len(tokens)), last=count == len(tokens)))
+        if ends.stopped:
             break
     return written
 

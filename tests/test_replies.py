@@ -113,10 +113,31 @@ def test_any_text_is_sorted_alike_whole_and_in_pieces(dialect, data, cuts):
 @pytest.mark.parametrize("shown", ["| tojson", "", "+ ''", "| items | map('join', '=') | join"])
 def test_arguments_in_history_reach_a_template_in_the_form_that_it_wants(shown):
     tokenizer = AutoTokenizer.from_pretrained(hub_folder(SMOL))
-    shown = f"{{{{ call.function.arguments {shown} }}}}"
+    shown = f"<tool_call>{{{{ call.function.arguments {shown} }}}}"
     tokenizer.chat_template = "{% for m in messages %}{% for call in m.tool_calls %}" + shown + "{% endfor %}" * 2
     template, call = Template(tokenizer, tokenizer), ToolCall(name="find", arguments='{"zip": "007"}')
     chat = Chat(messages=[ChatMessage(role="assistant", tool_calls=[call])])
-    assert template.render(template.conversation(chat)) == ("zip=007" if "items" in shown else call.arguments)
+    assert template.render(template.conversation(chat)).removeprefix("<tool_call>") == (
+        "zip=007" if "items" in shown else call.arguments
+    )
     with pytest.raises(InvalidRequest, match="tools cannot be honoured"):
         template.conversation(Chat(messages=chat.messages, tools=["{}"]))
+
+
+def test_a_template_that_shows_one_system_message_and_one_call_loses_nothing():
+    tokenizer = AutoTokenizer.from_pretrained(hub_folder(SMOL))
+    tokenizer.chat_template = (
+        "{% for m in messages if (m.role != 'system' or m == messages[0]) %}"
+        "[{{ m.role }} {{ m.content }}{{ m.tool_calls[0].function.arguments | tojson if m.tool_calls }}]{% endfor %}"
+    )
+    calls = [ToolCall(id=key, name="f", arguments=f'{{"{key}": 1}}') for key in "ab"]
+    messages = [
+        ChatMessage(role=role, content=text) for role, text in (("system", "1"), ("system", "2"), ("user", "3"))
+    ]
+    messages += [ChatMessage(role="assistant", tool_calls=calls)]
+    messages += [
+        *(ChatMessage(role="tool", tool_call_id=key, content=key) for key in "ab"),
+        ChatMessage(role="system", content="4"),
+    ]
+    shown = (template := Template(tokenizer, tokenizer)).render(template.conversation(Chat(messages=messages)))
+    assert shown == '[system 1\n\n2][user 3][assistant {"a": 1}][tool a][assistant {"b": 1}][tool b\n\n4]'

@@ -92,7 +92,9 @@ def test_a_prompt_goes_to_the_replica_that_has_its_beginning_and_new_weights_for
     assert model.generate(prompts[0], max_tokens=1).cached_tokens == 0
 
 
-@pytest.mark.parametrize(("activations", "size", "error"), [("bf16", 0.5, 0.02), ("int8", 0.27, 0.05)])
+@pytest.mark.parametrize(
+    ("activations", "size", "error"), [("bf16", 0.5, 0.02), ("int8", (72 + 2 * 3) / (72 * 4) + 0.001, 0.05)]
+)
 def test_rounded_activations_are_smaller_and_close(client, share, activations, size, error):
     model, [prompt] = client.deploy("share:llama", stages=2, activations=activations), random_prompts([200])
     [found] = model.generate(prompt, max_tokens=1, temperature=0, logprobs=True).logprobs

@@ -15,6 +15,7 @@ from tensorherd.errors import ConfigError, PermissionDenied, TensorherdError
 from tensorherd.settings import EVERY_DEVICE, WorkerSettings
 from tensorherd.tasks import in_thread, run_together
 from tensorherd.units import Address
+from tensorherd.v1.job_pb2 import LogLines, LogRequest
 from tensorherd.v1.link_pb2 import Frame, Receipt
 from tensorherd.v1.link_pb2_grpc import add_LinkServicer_to_server
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
@@ -29,6 +30,8 @@ from tensorherd.wire.link import receive
 from tensorherd.wire.server import Call, Context, Server, check_free
 from tensorherd.worker.children import Children
 from tensorherd.worker.hardware import SAMPLES, Hardware, disk_bandwidth, usable_cores
+from tensorherd.worker.jobs.folders import job_user
+from tensorherd.worker.jobs.launcher import Launcher
 from tensorherd.worker.membership import Membership
 from tensorherd.worker.prober import Prober
 from tensorherd.worker.shards import Shards
@@ -56,6 +59,7 @@ _STORE_CALLERS = {
 def run_worker(settings: WorkerSettings) -> None:
     if settings.share and not settings.share.is_dir():
         raise ConfigError(f"--share {settings.share} is not a directory")
+    job_user(settings)
     resolved = settings.model_copy(update={"threads": settings.threads or usable_cores()})
     agent = Agent(resolved)
     run_daemon(settings, settings.dir, agent.serve, agent.drain)
@@ -81,6 +85,7 @@ class Agent:
         credentials = membership.identity.credentials
         self._library = await in_thread(Library, settings, identity, credentials, lambda: self._shards.serving)
         self._shards: Shards = Shards(settings, self._children, membership.changed.set, self._library.host.tally)
+        self._jobs = Launcher(settings, self._library.source, membership.changed.set)
         self._keeper = Keeper(self._library, settings, membership.changed.set)
         self._collector = Collector(self._library, settings)
         self._store = StoreService(self._library, self._collector, settings)
@@ -102,7 +107,7 @@ class Agent:
             self._prober.follow([])
             self._keeper.close()
             self._library.host.peers.update([])
-            await self._shards.close()
+            await asyncio.gather(self._shards.close(), self._jobs.close())
             await server.stop()
 
     def drain(self) -> bool:
@@ -134,6 +139,9 @@ class Agent:
     async def Profile(self, model: PinnedModel, _: Context) -> ModelProfile:
         return (await self._children.ask(Task(profile=model))).profile
 
+    def Logs(self, request: LogRequest, _: Context) -> AsyncIterator[LogLines]:
+        return self._jobs.logs(request)
+
     def Open(self, frames: AsyncIterator[Frame], _: Context) -> AsyncIterator[Receipt]:
         return receive((frame async for frame in frames if frame.filler), lambda _: None)
 
@@ -161,6 +169,7 @@ class Agent:
             self._keeper.follow(new)
             self._collector.follow(old, new)
         self._released = assignment.released
+        self._jobs.obey(assignment.jobs)
         self._assignments.put_nowait(assignment)
 
     async def _drained(self) -> None:
@@ -198,7 +207,7 @@ class Agent:
                 await in_thread(self._hardware.sample_share)
 
     async def _work(self) -> None:
-        if not self._hardware and "serve" in self._settings.role:
+        if not self._hardware and self._settings.computes:
             await self._measure()
             self._prober.hurry(self._prober.hosts)
         while True:
@@ -221,9 +230,11 @@ class Agent:
             port=self._port,
             zone=self._settings.zone,
             labels=self._settings.label,
-            devices=self._hardware.devices() if self._hardware and "serve" in self._settings.role else [],
+            devices=self._hardware.devices() if self._hardware and self._settings.computes else [],
             load=psutil.cpu_percent() / 100,
             shards=self._shards.reports,
             store=self._library.stats(),
+            jobs=self._jobs.reports,
+            threads=self._settings.threads or 1,
         )
         return heartbeat, self._keeper.report, self._prober.paths

@@ -37,6 +37,8 @@ class _Shard:
     supervisor: asyncio.Task[None] = field(init=False)
 
     def __str__(self) -> str:
+        if self.assignment.HasField("parameters"):
+            return f"shard {self.assignment.parameters.number} of the parameter server {self.assignment.spec['name']}"
         layers = f"{self.assignment.first_layer}-{self.assignment.end_layer - 1}"
         rank = f" (rank {share.rank} of {share.ranks})" if (share := self.assignment.share).ranks else ""
         return f"layers {layers}{rank} of {self.assignment.spec['name']} on {self.assignment.device}"
@@ -111,6 +113,8 @@ class Shards:
                     await child.stop()
             if shard.failed_starts > 1:
                 await asyncio.sleep(self._settings.restart_delay * 2 ** min(shard.failed_starts - 2, 6))
+            if shard.assignment.HasField("parameters"):  # Its state has gone, so the coordinator starts them all again.
+                await asyncio.Event().wait()
             while shard.assignment.spec["recovery"] == "manual":  # noqa: ASYNC110 - an update may change that
                 await asyncio.sleep(WATCH_SECONDS)
 

@@ -93,6 +93,7 @@ class Tool(Block):
     description: str = ""
     type: Literal["custom"] = "custom"
     strict: bool = False
+    defer_loading: Literal[False] = False
     eager_input_streaming: Unread = None
 
     def function(self) -> openai.Tool:
@@ -111,6 +112,7 @@ class ToolChoice(Body):
 class Thinking(Body):
     type: Literal["enabled", "adaptive", "disabled"]
     budget_tokens: int = Field(0, ge=0, lt=2**62)
+    display: Literal["summarized"] = "summarized"
 
 
 class Format(Body):
@@ -120,7 +122,19 @@ class Format(Body):
 
 class Output(Body):
     format: Format | None = None
-    effort: str = ""
+    effort: str = "high"
+    """That is the same as none given."""
+
+
+class Edit(Body):
+    """Chat templates leave out the reasoning of earlier turns by themselves."""
+
+    type: str = Field(pattern="^clear_thinking_")
+    keep: Unread = None
+
+
+class ContextManagement(Body):
+    edits: list[Edit] = Field(default_factory=list)
 
 
 class Counting(Body):
@@ -130,6 +144,7 @@ class Counting(Body):
     tools: list[Tool] = Field(default_factory=list, max_length=512)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
+    context_management: ContextManagement | None = None
     output_config: Output = Field(default_factory=Output)
     cache_control: Unread = None
 
@@ -142,13 +157,14 @@ class Counting(Body):
         turns, choice = [Turn(role="system", content=_blocks(self.system or [])), *self.messages], self.tool_choice
         named, shape = {"type": "function", "function": {"name": choice.name}}, self.output_config.format
         allowed = "" if not self.thinking else "none" if self.thinking.type == "disabled" else "allowed"
+        effort = self.output_config.effort
         translated = {
             "model": self.model,
             "messages": [message for turn in turns for message in turn.messages()],
             "tools": [each.function() for each in self.tools],
             "tool_choice": {"any": "required", "tool": named}.get(choice.type, choice.type),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
-            "reasoning_effort": self.output_config.effort or allowed,
+            "reasoning_effort": allowed if allowed == "none" or effort == "high" else effort,
             "continue_final_message": self.messages[-1].role == "assistant",
             "response_format": shape and {"type": "json_schema", "json_schema": {"schema": shape.given}},
         }

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,6 +16,8 @@ from tensorherd.units import format_size
 MAX_BODY_BYTES, MAX_HELD_BYTES, MAX_VALUES = 2**25, 2**28, 2**19
 """Of one body; of all that are being read or answered; and the commas and brackets in one."""
 READ_SECONDS = 60
+_HALF_PAIR = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89ab]\w\w", re.IGNORECASE)
+"""What JavaScript leaves of an emoji when it cuts a string. A backslash or a whole pair is captured, and stays."""
 
 
 class BadParameter(InvalidRequest):
@@ -70,6 +73,7 @@ class Bodies:
 def parse(data: bytes | bytearray, kind: type[B]) -> B:
     if sum(map(data.count, b",[{")) > MAX_VALUES:
         raise TooLarge(f"a body holds at most {MAX_VALUES} commas and brackets")
+    data = _HALF_PAIR.sub(lambda found: found[1] or rb"\ufffd", data) if re.search(rb"\\u[dD][89abAB]", data) else data
     try:
         return kind.model_validate(
             given := pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)

@@ -9,13 +9,14 @@ from typing import Any, Self
 from aiohttp import web
 
 from tensorherd.coordinator.gate import Visit
-from tensorherd.coordinator.http.bodies import B, Bodies, TooLarge
+from tensorherd.coordinator.http.bodies import MAX_BODY_BYTES, B, Bodies, TooLarge
 from tensorherd.coordinator.leader import Leader
 from tensorherd.errors import InvalidRequest, TensorherdError
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
 
 AT_ONCE = 32
-"""Of the answers that one request asks for."""
+"""Of the answers that one request asks for. A token with a limit gets one at a time."""
+MAX_SCORES = 2**19
 Json = dict[str, Any]
 Describe = Callable[[TensorherdError], tuple[int, Json]]
 Send = Callable[[str], Awaitable[None]]
@@ -63,20 +64,25 @@ class Exchange:
         take: Callable[[int, Piece], Awaitable[None]],
     ) -> None:
         """Give `take` each piece, with the number of its request. The first failure ends them all."""
-        gate, numbered = self.leader.gate, enumerate(requests)
+        gate, numbered, scores = self.leader.gate, enumerate(requests), 0
+        copies = max(MAX_BODY_BYTES // max(sum(self._sizes), 1), 1)
 
         async def work() -> None:
+            nonlocal scores
             for number, make in numbered:
                 pieces: AsyncGenerator[Piece, None] = gate.generate(self.visit, _built(make))
                 async with contextlib.aclosing(pieces):
                     async for piece in pieces:
                         self.leader.access.identify(self.visit.digest)
+                        scores += sum(1 + len(each.top) for each in (*piece.scores, *piece.opening.scores))
+                        if scores > MAX_SCORES:
+                            raise TooLarge(f"a request gets at most {MAX_SCORES} logprobs; ask for fewer at a time")
                         await take(number, piece)
 
         with gate.admit(self.visit, model) as info:
             try:
                 async with asyncio.TaskGroup() as group:
-                    for _ in range(min(len(requests), AT_ONCE, info.max_requests or AT_ONCE)):
+                    for _ in range(1 if info.max_requests else min(len(requests), AT_ONCE, copies)):
                         group.create_task(work())
             except ExceptionGroup as errors:
                 raise errors.exceptions[0] from None

@@ -72,7 +72,9 @@ class TextChoice(Choice):
             text, self._offset = (prompt + text, 0) if self._body.echo else (text, len(prompt))
         if self._body.logprobs is None:
             return {"text": text} if text or piece.finish_reason else None
-        lengths = (sum(byte & 0xC0 != 0x80 for byte in each.text) for each in scores)  # The characters that it begins.
+        lengths = [sum(byte & 0xC0 != 0x80 for byte in each.text) for each in scores]  # The characters that it begins.
+        if piece.opening.scores and not text.encode().startswith(scores[0].text):
+            lengths[0] = 0  # The tokenizer has put it there.
         *offsets, self._offset = itertools.accumulate(lengths, initial=self._offset)
         unscored = [None] * bool(piece.opening.scores)
         # Where two tokens are spelt alike, the likelier has the last word.

@@ -89,6 +89,7 @@ class Generating(Body):
     service_tier: Unread = None
     store: Unread = None
     prompt_cache_retention: Unread = None
+    prompt_cache_options: Unread = None
 
     def request(self, choice: int, sampling: dict[str, Any], **prompt: Any) -> wire.GenerateRequest:
         seed = None if self.seed is None else (self.seed + choice + 2**63) % 2**64 - 2**63
@@ -137,7 +138,8 @@ class TextPart(Body):
 
 class ImageUrl(Body):
     url: str
-    detail: Literal["auto", "high"] = "auto"
+    detail: Unread = None
+    """The model's own processor sizes the image."""
 
 
 class ImagePart(Body):
@@ -175,6 +177,8 @@ class Message(Body):
     refusal: str = ""
     annotations: Unread = None
     parsed: Unread = None
+    cache_control: Unread = None
+    provider_specific_fields: Unread = None
 
     def sent(self) -> wire.ChatMessage:
         role, calls = "system" if self.role == "developer" else self.role, map(ToolCall.sent, self.tool_calls)
@@ -221,12 +225,15 @@ class Chatting(Generating):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str = ""
     continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     modalities: list[Literal["text"]] | None = None
     prediction: Unread = None
 
     def one(self, choice: int) -> wire.GenerateRequest:
         if self.top_logprobs and not self.logprobs:
             raise BadParameter("top_logprobs", "it needs logprobs to be true")
+        if self.add_generation_prompt == self.continue_final_message:
+            raise BadParameter("add_generation_prompt", "it is true unless continue_final_message is")
         named = self.tool_choice.function.name if isinstance(self.tool_choice, Chosen) else None
         tools = [each for each in self.tools if self.tool_choice != "none" and named in (None, each.function.name)]
         if (forced := self.tool_choice not in ("auto", "none")) and not tools:
@@ -238,7 +245,7 @@ class Chatting(Generating):
             tools=map(json.dumps, shown),
             must_call=forced,
             one_call=bool(named) or not self.parallel_tool_calls,
-            strict=any(each.function.strict for each in tools),
+            strict=[each.function.name for each in tools if each.function.strict],
             template_options=json.dumps(self.chat_template_kwargs),
             reasoning=self.reasoning_effort,
             continues=self.continue_final_message,

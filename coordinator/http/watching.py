@@ -36,6 +36,4 @@ async def metrics(exchange: Exchange) -> web.StreamResponse:
 
 async def status(exchange: Exchange) -> web.StreamResponse:
     events = deque([each async for each in exchange.leader.events.since(0, follow=False)], SHOWN_EVENTS)
-    return web.json_response(
-        {"jobs": []} | plain(exchange.leader.metrics.status()) | {"events": list(map(plain, events))}
-    )
+    return web.json_response(plain(exchange.leader.metrics.status()) | {"events": list(map(plain, events))})

@@ -51,8 +51,10 @@ class Constraints:
             return self._state.node_state(key, self._now)
         if node.is_leaving:
             return "draining"
+        if "serve" not in beat.roles:
+            return "without the role serve"
         if not beat.devices:
-            return "still measuring its devices" if "serve" in beat.roles else "without the role serve"
+            return "still measuring its devices"
         if spec.nodes and node.record.name not in spec.nodes:
             return "not among its --node"
         if spec.zones and beat.zone not in spec.zones:

@@ -89,11 +89,13 @@ def planned_bytes(shards: Iterable[PlacedShard]) -> Counter[Place]:
     return totals
 
 
-def offers(state: ClusterState, nodes: Iterable[Node], replaced: Collection[PlacedShard]) -> list[Offer]:
+def offers(
+    state: ClusterState, nodes: Iterable[Node], replaced: Collection[PlacedShard], *, jobs: bool = True
+) -> list[Offer]:
     """The memory of the `replaced` counts as free, since they stop before their successors start."""
     placed = [shard for shard in state.placed_shards() if shard.id not in state.crowded]
     leaving = [shard for shard in replaced if shard.id not in state.crowded]
-    planned, freed = planned_bytes(placed), planned_bytes(leaving)
+    planned, freed = state.planned_bytes(jobs=jobs), planned_bytes(leaving)
     counts, disk = Counter((shard.node, shard.device) for shard in placed if shard not in leaving), Counter[str]()
     for shard in placed:
         disk[shard.node] += shard.paged_bytes * ((shard in leaving) - (not state.report(shard).loaded))

@@ -20,6 +20,8 @@ def locality(offer: Offer, taken: Sequence[Offer]) -> float:
 
 
 _BUILT_IN: dict[str, Policy] = {
+    "first-fit": lambda *_: 0,
+    "best-fit": lambda offer, _: offer.free_bytes,
     "round-robin": lambda offer, _: offer.shards,
     "memory": lambda offer, _: -offer.free_bytes,
     "compute": lambda offer, _: -offer.flops,
@@ -34,10 +36,12 @@ def find_placement(name: str) -> Policy | None:
     return None if name == "auto" else find_named("placement", name, _BUILT_IN, "tensorherd.placements", "auto")
 
 
-def ranked(offers: Sequence[Offer], policy: Policy, taken: Sequence[Offer] = ()) -> list[Offer]:
+def ranked(
+    offers: Sequence[Offer], policy: Policy, taken: Sequence[Offer] = (), most: int = MOST_RANKED
+) -> list[Offer]:
     order, left = list(taken), [offer for offer in offers if offer not in taken]
     try:
-        while left and len(order) < MOST_RANKED:
+        while left and len(order) < most:
             order.append(min(left, key=lambda offer: float(policy(offer, order))))
             left.remove(order[-1])
     except Exception as error:

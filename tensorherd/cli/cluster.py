@@ -11,6 +11,7 @@ import typer
 
 from tensorherd.cli.display import connect, layers_cell, print_json, printable, table
 from tensorherd.cli.flags import Json
+from tensorherd.cli.jobs import jobs_table
 from tensorherd.units import format_size
 
 if TYPE_CHECKING:
@@ -111,6 +112,7 @@ def describe(now: "Status") -> str:
         table(node_headings, list(_node_rows(now))) if now.nodes else "No workers to show.",
         table(shard_headings, list(_shard_rows(now))) if now.deployments else "Nothing is deployed.",
         *(printable(f"{each.name}: {each.reason}") for each in now.deployments if each.reason),
+        *([jobs_table(active)] if (active := [each for each in now.jobs if not each.ended_at]) else []),
         *(f"{each.name} is limited by {each.limit}." for each in now.deployments if each.limit),
         *[f"The APIs and the dashboard are at {now.http_url}"] * bool(now.http_url),
         *["The state was restored, so no chunk is freed until `tensorherd weights collect`."] * now.collection_held,

@@ -15,8 +15,13 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _FLAG_NAMES = {"nodes": "node", "shards": "shard", "zones": "zone", "labels": "label", "towers": "tower"}
 
 
-def flag_name(key: str) -> str:
-    return "--" + _FLAG_NAMES.get(key, key).replace("_", "-")
+def flag_name(key: str, declared: type[Declared]) -> str:
+    """One that is repeated for each of several values is in the singular."""
+    return "--" + (_FLAG_NAMES.get(key, key) if _is_repeated(declared.model_fields[key]) else key).replace("_", "-")
+
+
+def _is_repeated(field: FieldInfo) -> bool:
+    return typing.get_origin(field.annotation) in (list, dict)
 
 
 def shown_default(field: FieldInfo) -> str:
@@ -32,11 +37,15 @@ def flags_of(declared: type[Declared], *, without: Collection[str] = ()) -> Call
     def decorate(command: Command) -> Command:
         own = [each for each in inspect.signature(command).parameters.values() if each.kind != each.VAR_KEYWORD]
         keys = [key for key in declared.ordered_fields() if key not in without]
-        added = [_parameter(key, declared.model_fields[key]) for key in keys]
+        added = [_parameter(key, declared) for key in keys]
 
         def run(**values: Any) -> None:
             given = {key: values.pop(key) for key in keys}
-            lists = {key: ",".join(value) for key, value in given.items() if value and isinstance(value, list)}
+            lists = {
+                key: ",".join(value)
+                for key, value in given.items()
+                if value and isinstance(value, list) and key != "env"
+            }
             command(**values, **{key: value for key, value in (given | lists).items() if value not in (None, [])})
 
         run.__name__, run.__doc__ = command.__name__, command.__doc__
@@ -47,9 +56,9 @@ def flags_of(declared: type[Declared], *, without: Collection[str] = ()) -> Call
     return decorate
 
 
-def _parameter(key: str, field: FieldInfo) -> inspect.Parameter:
-    flag = flag_name(key)
-    kind: Any = list[str] if typing.get_origin(field.annotation) in (list, dict) else str
+def _parameter(key: str, declared: type[Declared]) -> inspect.Parameter:
+    flag, field = flag_name(key, declared), declared.model_fields[key]
+    kind: Any = list[str] if _is_repeated(field) else str
     if field.annotation is bool:
         flag, kind = f"{flag}/--no-{flag[2:]}", bool
     default = shown_default(field)

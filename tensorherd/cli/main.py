@@ -6,12 +6,12 @@ from typing import Annotated
 
 import typer
 
-from tensorherd.cli import access, cluster, daemons, models, plans, weights
+from tensorherd.cli import access, cluster, daemons, jobs, models, plans, weights
 from tensorherd.cli.display import printable
 from tensorherd.errors import TensorherdError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for commands in (daemons.app, models.app, plans.app, weights.app, cluster.app, access.app):
+for commands in (daemons.app, models.app, plans.app, weights.app, jobs.app, cluster.app, access.app):
     app.add_typer(commands)
 
 

@@ -44,7 +44,9 @@ def update(name: str, **changes: Any) -> None:
 
 
 @app.command()
-def apply(file: Annotated[Path, typer.Option("--file", "-f", help="YAML with a list of `deployments`.")]) -> None:
+def apply(
+    file: Annotated[Path, typer.Option("--file", "-f", help="YAML with lists of `deployments` and `jobs`.")],
+) -> None:
     """Deploy or update what a file declares. An option that it leaves out goes back to its default."""
     client = connect()
     with _showing("change under way") as progress:

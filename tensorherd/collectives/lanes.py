@@ -4,7 +4,6 @@ A link hands each message through five threads, whose caches a sweep over the we
 tensor ranks, two in every layer, that takes several times as long as the network.
 """
 
-import contextlib
 import itertools
 import logging
 import socket
@@ -20,13 +19,14 @@ from tensorherd.collectives.meeting import Meeting
 from tensorherd.errors import ConfigError, Unavailable
 from tensorherd.specs import DIRECT_BYTES
 from tensorherd.units import Address
+from tensorherd.wire import sockets
 from tensorherd.wire.certificates import Credentials, tls_context
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.server import bind_free
 
 log = logging.getLogger(__name__)
 
-OPEN_SECONDS, POLL_SECONDS, EXPLAIN_SECONDS, SILENT_SECONDS = 2, 0.2, 3, 20
+OPEN_SECONDS, POLL_SECONDS, EXPLAIN_SECONDS = 2, 0.2, 3
 _HELLO, _HEADER = struct.Struct("<QI"), struct.Struct("<QQ")
 
 
@@ -49,7 +49,7 @@ class LaneGroup(Group):
         self._sums = itertools.count()
         try:
             self._open()
-        except (OSError, ConfigError, struct.error) as error:
+        except (OSError, ConfigError) as error:
             log.warning("sums between tensor ranks go over links, so more slowly: %s", error)
         if not all(map(bool, self.all_gather(torch.tensor(len(self._lanes) == self.size - 1)))):
             self.close()
@@ -75,21 +75,11 @@ class LaneGroup(Group):
         return None
 
     def _receive(self, lane: ssl.SSLSocket, header: bytes, like: torch.Tensor) -> torch.Tensor:
-        left = memoryview(data := bytearray(len(header) + like.nbytes))
         self.meeting.waiting = True
-        while left:
-            try:
-                if not (count := lane.recv_into(left)):
-                    raise ConnectionResetError("it was closed")
-                left = left[count:]
-                if not data.startswith(header[: len(data) - len(left)]):
-                    raise Unavailable("the tensor ranks have fallen out of step")
-            except TimeoutError as error:
-                if error.errno:  # The system's, rather than our own.
-                    raise
-                self.meeting.check()
-        self.meeting.waiting = False
-        return torch.frombuffer(data, dtype=like.dtype, offset=len(header)).view(like.shape)
+        if sockets.read_exactly(lane, len(header), self.meeting.check) != header:
+            raise Unavailable("the tensor ranks have fallen out of step")
+        data, self.meeting.waiting = sockets.read_exactly(lane, like.nbytes, self.meeting.check), False
+        return torch.frombuffer(data, dtype=like.dtype).view(like.shape)
 
     def _open(self) -> None:
         """Each member dials those before it."""
@@ -104,31 +94,28 @@ class LaneGroup(Group):
             if not all(ports := [int(meeting.get(f"lane {rank}")) for rank in range(self.size)]):
                 return
             for rank, (host, name) in enumerate(ends.members[: self.rank]):
-                plain = socket.create_connection(Address(host, ports[rank]), OPEN_SECONDS)
-                lane = tls_context(ends.credentials, server=False).wrap_socket(plain, server_hostname=name)
+                lane = sockets.dial(
+                    tls_context(ends.credentials, server=False), Address(host, ports[rank]), name, OPEN_SECONDS
+                )
                 self._keep(rank, lane).sendall(_HELLO.pack(meeting.generation, self.rank))
             listener.settimeout(OPEN_SECONDS)
             for _ in range(self.rank + 1, self.size):
                 self._accept(listener.accept()[0])
 
     def _accept(self, plain: socket.socket) -> None:
-        plain.settimeout(OPEN_SECONDS)
-        with contextlib.ExitStack() as refused:
-            lane = refused.enter_context(tls_context(self._ends.credentials, server=True).wrap_socket(plain, True))
-            (generation, rank), shown = _HELLO.unpack(lane.recv(_HELLO.size)), lane.getpeercert() or {}
-            expected = generation == self.meeting.generation and self.rank < rank < self.size
-            if not expected or shown.get("subjectAltName") != (("DNS", self._ends.members[rank][1]),):
-                raise PermissionError("a stranger has dialled")
-            refused.pop_all()
+        lane, name = sockets.accept(tls_context(self._ends.credentials, server=True), plain, OPEN_SECONDS)
+        generation, rank = _HELLO.unpack(sockets.read_exactly(lane, _HELLO.size))
+        if (
+            generation != self.meeting.generation
+            or not self.rank < rank < self.size
+            or name != self._ends.members[rank][1]
+        ):
+            lane.close()
+            raise PermissionError("a stranger has dialled")
         self._keep(rank, lane)
 
     def _keep(self, rank: int, lane: ssl.SSLSocket) -> ssl.SSLSocket:
-        lane.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * DIRECT_BYTES)
-        lane.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        for name, value in (("TCP_KEEPIDLE", SILENT_SECONDS), ("TCP_USER_TIMEOUT", 1000 * SILENT_SECONDS)):
-            if hasattr(socket, name):  # Or a firewall that has forgotten an idle lane would hang the next sum.
-                lane.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
         lane.settimeout(POLL_SECONDS)
         self._lanes[rank] = lane
         return lane

@@ -27,7 +27,7 @@ from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from tensorherd.v1 import store_pb2 as tensorherd_dot_v1_dot_store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorherd/v1/catalog.proto\x12\rtensorherd.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x19tensorherd/v1/store.proto\"\x1a\n\tModelName\x12\r\n\x05model\x18\x01 \x01(\t\"l\n\x0cLeaseRequest\x12\x0e\n\x04read\x18\x01 \x01(\tH\x00\x12(\n\x05write\x18\x02 \x01(\x0b\x32\x17.google.protobuf.StructH\x00\x12\x17\n\x0fsigning_request\x18\x03 \x01(\x0c\x42\t\n\x07purpose\"\x81\x01\n\x05Grant\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\x12+\n\tdirectory\x18\x03 \x01(\x0b\x32\x18.tensorherd.v1.Directory\x12\'\n\x07version\x18\x04 \x01(\x0b\x32\x16.tensorherd.v1.Version\"O\n\rCommitRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x10\n\x08manifest\x18\x02 \x03(\x0c\x12\x0c\n\x04size\x18\x03 \x01(\x03\x12\x0f\n\x07tensors\x18\x04 \x01(\x03\"=\n\x0bVersionList\x12.\n\x08versions\x18\x01 \x03(\x0b\x32\x1c.tensorherd.v1.VersionStatus\"|\n\rVersionStatus\x12\'\n\x07version\x18\x01 \x01(\x0b\x32\x16.tensorherd.v1.Version\x12\x0e\n\x06\x63opies\x18\x02 \x01(\x05\x12\x13\n\x0b\x64\x65ployments\x18\x03 \x03(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x0c\n\x04keep\x18\x05 \x01(\x05\"/\n\x0fPrefetchRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05nodes\x18\x02 \x03(\t\"\x98\x01\n\x10PrefetchProgress\x12\x39\n\x05nodes\x18\x01 \x03(\x0b\x32*.tensorherd.v1.PrefetchProgress.NodesEntry\x1aI\n\nNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.tensorherd.v1.FillProgress:\x02\x38\x01\"\x88\x01\n\tNodeStats\x12\x32\n\x05nodes\x18\x01 \x03(\x0b\x32#.tensorherd.v1.NodeStats.NodesEntry\x1aG\n\nNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.tensorherd.v1.StoreStats:\x02\x38\x01\x32\x8d\x03\n\x07\x43\x61talog\x12<\n\x05Lease\x12\x1b.tensorherd.v1.LeaseRequest\x1a\x14.tensorherd.v1.Grant0\x01\x12>\n\x06\x43ommit\x12\x1c.tensorherd.v1.CommitRequest\x1a\x16.tensorherd.v1.Version\x12:\n\x04List\x12\x16.google.protobuf.Empty\x1a\x1a.tensorherd.v1.VersionList\x12>\n\x06Remove\x12\x18.tensorherd.v1.ModelName\x1a\x1a.tensorherd.v1.VersionList\x12M\n\x08Prefetch\x12\x1e.tensorherd.v1.PrefetchRequest\x1a\x1f.tensorherd.v1.PrefetchProgress0\x01\x12\x39\n\x05Stats\x12\x16.google.protobuf.Empty\x1a\x18.tensorherd.v1.NodeStatsb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorherd/v1/catalog.proto\x12\rtensorherd.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x19tensorherd/v1/store.proto\"\x1a\n\tModelName\x12\r\n\x05model\x18\x01 \x01(\t\"l\n\x0cLeaseRequest\x12\x0e\n\x04read\x18\x01 \x01(\tH\x00\x12(\n\x05write\x18\x02 \x01(\x0b\x32\x17.google.protobuf.StructH\x00\x12\x17\n\x0fsigning_request\x18\x03 \x01(\x0c\x42\t\n\x07purpose\"\x81\x01\n\x05Grant\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0c\x12+\n\tdirectory\x18\x03 \x01(\x0b\x32\x18.tensorherd.v1.Directory\x12\'\n\x07version\x18\x04 \x01(\x0b\x32\x16.tensorherd.v1.Version\"]\n\rCommitRequest\x12\r\n\x05lease\x18\x01 \x01(\t\x12\x10\n\x08manifest\x18\x02 \x03(\x0c\x12\x0c\n\x04size\x18\x03 \x01(\x03\x12\x0f\n\x07tensors\x18\x04 \x01(\x03\x12\x0c\n\x04note\x18\x05 \x01(\t\"=\n\x0bVersionList\x12.\n\x08versions\x18\x01 \x03(\x0b\x32\x1c.tensorherd.v1.VersionStatus\"|\n\rVersionStatus\x12\'\n\x07version\x18\x01 \x01(\x0b\x32\x16.tensorherd.v1.Version\x12\x0e\n\x06\x63opies\x18\x02 \x01(\x05\x12\x13\n\x0b\x64\x65ployments\x18\x03 \x03(\t\x12\x0f\n\x07problem\x18\x04 \x01(\t\x12\x0c\n\x04keep\x18\x05 \x01(\x05\"/\n\x0fPrefetchRequest\x12\r\n\x05model\x18\x01 \x01(\t\x12\r\n\x05nodes\x18\x02 \x03(\t\"\x98\x01\n\x10PrefetchProgress\x12\x39\n\x05nodes\x18\x01 \x03(\x0b\x32*.tensorherd.v1.PrefetchProgress.NodesEntry\x1aI\n\nNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12*\n\x05value\x18\x02 \x01(\x0b\x32\x1b.tensorherd.v1.FillProgress:\x02\x38\x01\"\x88\x01\n\tNodeStats\x12\x32\n\x05nodes\x18\x01 \x03(\x0b\x32#.tensorherd.v1.NodeStats.NodesEntry\x1aG\n\nNodesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12(\n\x05value\x18\x02 \x01(\x0b\x32\x19.tensorherd.v1.StoreStats:\x02\x38\x01\x32\x8d\x03\n\x07\x43\x61talog\x12<\n\x05Lease\x12\x1b.tensorherd.v1.LeaseRequest\x1a\x14.tensorherd.v1.Grant0\x01\x12>\n\x06\x43ommit\x12\x1c.tensorherd.v1.CommitRequest\x1a\x16.tensorherd.v1.Version\x12:\n\x04List\x12\x16.google.protobuf.Empty\x1a\x1a.tensorherd.v1.VersionList\x12>\n\x06Remove\x12\x18.tensorherd.v1.ModelName\x1a\x1a.tensorherd.v1.VersionList\x12M\n\x08Prefetch\x12\x1e.tensorherd.v1.PrefetchRequest\x1a\x1f.tensorherd.v1.PrefetchProgress0\x01\x12\x39\n\x05Stats\x12\x16.google.protobuf.Empty\x1a\x18.tensorherd.v1.NodeStatsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,21 +45,21 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_GRANT']._serialized_start=271
   _globals['_GRANT']._serialized_end=400
   _globals['_COMMITREQUEST']._serialized_start=402
-  _globals['_COMMITREQUEST']._serialized_end=481
-  _globals['_VERSIONLIST']._serialized_start=483
-  _globals['_VERSIONLIST']._serialized_end=544
-  _globals['_VERSIONSTATUS']._serialized_start=546
-  _globals['_VERSIONSTATUS']._serialized_end=670
-  _globals['_PREFETCHREQUEST']._serialized_start=672
-  _globals['_PREFETCHREQUEST']._serialized_end=719
-  _globals['_PREFETCHPROGRESS']._serialized_start=722
-  _globals['_PREFETCHPROGRESS']._serialized_end=874
-  _globals['_PREFETCHPROGRESS_NODESENTRY']._serialized_start=801
-  _globals['_PREFETCHPROGRESS_NODESENTRY']._serialized_end=874
-  _globals['_NODESTATS']._serialized_start=877
-  _globals['_NODESTATS']._serialized_end=1013
-  _globals['_NODESTATS_NODESENTRY']._serialized_start=942
-  _globals['_NODESTATS_NODESENTRY']._serialized_end=1013
-  _globals['_CATALOG']._serialized_start=1016
-  _globals['_CATALOG']._serialized_end=1413
+  _globals['_COMMITREQUEST']._serialized_end=495
+  _globals['_VERSIONLIST']._serialized_start=497
+  _globals['_VERSIONLIST']._serialized_end=558
+  _globals['_VERSIONSTATUS']._serialized_start=560
+  _globals['_VERSIONSTATUS']._serialized_end=684
+  _globals['_PREFETCHREQUEST']._serialized_start=686
+  _globals['_PREFETCHREQUEST']._serialized_end=733
+  _globals['_PREFETCHPROGRESS']._serialized_start=736
+  _globals['_PREFETCHPROGRESS']._serialized_end=888
+  _globals['_PREFETCHPROGRESS_NODESENTRY']._serialized_start=815
+  _globals['_PREFETCHPROGRESS_NODESENTRY']._serialized_end=888
+  _globals['_NODESTATS']._serialized_start=891
+  _globals['_NODESTATS']._serialized_end=1027
+  _globals['_NODESTATS_NODESENTRY']._serialized_start=956
+  _globals['_NODESTATS_NODESENTRY']._serialized_end=1027
+  _globals['_CATALOG']._serialized_start=1030
+  _globals['_CATALOG']._serialized_end=1427
 # @@protoc_insertion_point(module_scope)

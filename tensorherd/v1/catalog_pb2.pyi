@@ -112,9 +112,11 @@ class CommitRequest(_message.Message):
     MANIFEST_FIELD_NUMBER: _builtins.int
     SIZE_FIELD_NUMBER: _builtins.int
     TENSORS_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     lease: _builtins.str
     size: _builtins.int
     tensors: _builtins.int
+    note: _builtins.str
     @_builtins.property
     def manifest(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
         """The keys of the manifest's chunks."""
@@ -126,10 +128,11 @@ class CommitRequest(_message.Message):
         manifest: _abc.Iterable[_builtins.bytes] | None = ...,
         size: _builtins.int = ...,
         tensors: _builtins.int = ...,
+        note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "manifest", b"manifest", "size", b"size", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lease", b"lease", "manifest", b"manifest", "note", b"note", "size", b"size", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -28,7 +28,7 @@ if _version_not_supported:
 
 
 class CatalogStub(object):
-    """Served by the coordinator. Needs the scope `operator`.
+    """Served by the coordinator. Needs the scope `operator`. A job's token may lease, commit and list.
     """
 
     def __init__(self, channel):
@@ -70,7 +70,7 @@ class CatalogStub(object):
 
 
 class CatalogServicer(object):
-    """Served by the coordinator. Needs the scope `operator`.
+    """Served by the coordinator. Needs the scope `operator`. A job's token may lease, commit and list.
     """
 
     def Lease(self, request, context):
@@ -155,7 +155,7 @@ def add_CatalogServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Catalog(object):
-    """Served by the coordinator. Needs the scope `operator`.
+    """Served by the coordinator. Needs the scope `operator`. A job's token may lease, commit and list.
     """
 
     @staticmethod

@@ -29,7 +29,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class CatalogStub:
-    """Served by the coordinator. Needs the scope `operator`."""
+    """Served by the coordinator. Needs the scope `operator`. A job's token may lease, commit and list."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -48,7 +48,7 @@ class CatalogStub:
 
 @_typing.type_check_only
 class CatalogAsyncStub(CatalogStub):
-    """Served by the coordinator. Needs the scope `operator`."""
+    """Served by the coordinator. Needs the scope `operator`. A job's token may lease, commit and list."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Lease: _aio.UnaryStreamMultiCallable[_catalog_pb2.LeaseRequest, _catalog_pb2.Grant]  # type: ignore[assignment]
@@ -63,7 +63,7 @@ class CatalogAsyncStub(CatalogStub):
     Stats: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _catalog_pb2.NodeStats]  # type: ignore[assignment]
 
 class CatalogServicer(metaclass=_abc_1.ABCMeta):
-    """Served by the coordinator. Needs the scope `operator`."""
+    """Served by the coordinator. Needs the scope `operator`. A job's token may lease, commit and list."""
 
     @_abc_1.abstractmethod
     def Lease(

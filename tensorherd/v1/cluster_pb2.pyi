@@ -8,7 +8,9 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
+from tensorherd.v1 import job_pb2 as _job_pb2
 from tensorherd.v1 import node_pb2 as _node_pb2
+from tensorherd.v1 import parameters_pb2 as _parameters_pb2
 from tensorherd.v1 import store_pb2 as _store_pb2
 import builtins as _builtins
 import sys
@@ -71,6 +73,8 @@ class ClusterStatus(_message.Message):
     LEADER_FIELD_NUMBER: _builtins.int
     COLLECTION_HELD_FIELD_NUMBER: _builtins.int
     HTTP_URL_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
     leader: _builtins.str
     """The address of the coordinator that leads."""
     collection_held: _builtins.bool
@@ -81,6 +85,10 @@ class ClusterStatus(_message.Message):
     def nodes(self) -> _containers.RepeatedCompositeFieldContainer[Global___NodeStatus]: ...
     @_builtins.property
     def deployments(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeploymentStatus]: ...
+    @_builtins.property
+    def jobs(self) -> _containers.RepeatedCompositeFieldContainer[_job_pb2.JobStatus]: ...
+    @_builtins.property
+    def parameters(self) -> _containers.RepeatedCompositeFieldContainer[_parameters_pb2.ServerStatus]: ...
     def __init__(
         self,
         *,
@@ -89,10 +97,12 @@ class ClusterStatus(_message.Message):
         leader: _builtins.str = ...,
         collection_held: _builtins.bool = ...,
         http_url: _builtins.str = ...,
+        jobs: _abc.Iterable[_job_pb2.JobStatus] | None = ...,
+        parameters: _abc.Iterable[_parameters_pb2.ServerStatus] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["collection_held", b"collection_held", "deployments", b"deployments", "http_url", b"http_url", "leader", b"leader", "nodes", b"nodes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["collection_held", b"collection_held", "deployments", b"deployments", "http_url", b"http_url", "jobs", b"jobs", "leader", b"leader", "nodes", b"nodes", "parameters", b"parameters"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -255,9 +255,8 @@ class Chat(_message.Message):
     sorted: _builtins.bool
     """Reasoning and tool calls come apart from the answer's text."""
     must_call: _builtins.bool
-    """The answer is calls; it ends with its first call; every call meets its tool's schema."""
+    """The answer is calls; it ends with its first call; every call of these tools meets its schema."""
     one_call: _builtins.bool
-    strict: _builtins.bool
     template_options: _builtins.str
     """A JSON object of variables for the chat template."""
     reasoning: _builtins.str
@@ -271,6 +270,8 @@ class Chat(_message.Message):
     def tools(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Each in JSON, as OpenAI describes a function."""
 
+    @_builtins.property
+    def strict(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -279,7 +280,7 @@ class Chat(_message.Message):
         tools: _abc.Iterable[_builtins.str] | None = ...,
         must_call: _builtins.bool = ...,
         one_call: _builtins.bool = ...,
-        strict: _builtins.bool = ...,
+        strict: _abc.Iterable[_builtins.str] | None = ...,
         template_options: _builtins.str = ...,
         reasoning: _builtins.str = ...,
         reasoning_budget: _builtins.int = ...,

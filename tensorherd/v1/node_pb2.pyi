@@ -8,7 +8,9 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf import struct_pb2 as _struct_pb2
 from google.protobuf.internal import containers as _containers
+from tensorherd.v1 import job_pb2 as _job_pb2
 from tensorherd.v1 import model_pb2 as _model_pb2
+from tensorherd.v1 import parameters_pb2 as _parameters_pb2
 from tensorherd.v1 import store_pb2 as _store_pb2
 import builtins as _builtins
 import sys
@@ -299,6 +301,27 @@ class Heartbeat(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class JobsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _job_pb2.JobReport: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _job_pb2.JobReport | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     RUN_FIELD_NUMBER: _builtins.int
     HOST_FIELD_NUMBER: _builtins.int
     PORT_FIELD_NUMBER: _builtins.int
@@ -317,6 +340,8 @@ class Heartbeat(_message.Message):
     DISK_FREE_FIELD_NUMBER: _builtins.int
     DISK_BANDWIDTH_FIELD_NUMBER: _builtins.int
     STORE_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
+    THREADS_FIELD_NUMBER: _builtins.int
     run: _builtins.str
     """Drawn at each start, which tells a reconnection from a second worker with a copied directory."""
     host: _builtins.str
@@ -330,6 +355,7 @@ class Heartbeat(_message.Message):
     disk_free: _builtins.int
     """For streaming: the free space under its directory, and the bytes a second that were read from there."""
     disk_bandwidth: _builtins.float
+    threads: _builtins.int
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
@@ -352,6 +378,10 @@ class Heartbeat(_message.Message):
 
     @_builtins.property
     def store(self) -> _store_pb2.StoreStats: ...
+    @_builtins.property
+    def jobs(self) -> _containers.MessageMap[_builtins.str, _job_pb2.JobReport]:
+        """By id."""
+
     def __init__(
         self,
         *,
@@ -373,10 +403,12 @@ class Heartbeat(_message.Message):
         disk_free: _builtins.int = ...,
         disk_bandwidth: _builtins.float = ...,
         store: _store_pb2.StoreStats | None = ...,
+        jobs: _abc.Mapping[_builtins.str, _job_pb2.JobReport] | None = ...,
+        threads: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["holdings", b"holdings", "paths", b"paths", "store", b"store"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_bandwidth", b"disk_bandwidth", "disk_budget", b"disk_budget", "disk_free", b"disk_free", "holdings", b"holdings", "host", b"host", "labels", b"labels", "load", b"load", "other_hosts", b"other_hosts", "paths", b"paths", "port", b"port", "roles", b"roles", "run", b"run", "shards", b"shards", "standby", b"standby", "stopping", b"stopping", "store", b"store", "zone", b"zone"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["devices", b"devices", "disk_bandwidth", b"disk_bandwidth", "disk_budget", b"disk_budget", "disk_free", b"disk_free", "holdings", b"holdings", "host", b"host", "jobs", b"jobs", "labels", b"labels", "load", b"load", "other_hosts", b"other_hosts", "paths", b"paths", "port", b"port", "roles", b"roles", "run", b"run", "shards", b"shards", "standby", b"standby", "stopping", b"stopping", "store", b"store", "threads", b"threads", "zone", b"zone"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -401,6 +433,7 @@ class ShardReport(_message.Message):
     FAILED_STARTS_FIELD_NUMBER: _builtins.int
     STEP_SECONDS_FIELD_NUMBER: _builtins.int
     LINK_SECONDS_FIELD_NUMBER: _builtins.int
+    INCARNATION_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """pending, loading, ready or failed."""
     port: _builtins.int
@@ -420,6 +453,8 @@ class ShardReport(_message.Message):
     step_seconds: _builtins.float
     """What recent steps took to compute, and by the link's measured speed to reach the next stage."""
     link_seconds: _builtins.float
+    incarnation: _builtins.int
+    """Of a parameter server: drawn by each process."""
     @_builtins.property
     def error(self) -> _model_pb2.Error: ...
     @_builtins.property
@@ -448,10 +483,11 @@ class ShardReport(_message.Message):
         failed_starts: _builtins.int = ...,
         step_seconds: _builtins.float = ...,
         link_seconds: _builtins.float = ...,
+        incarnation: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "progress", b"progress", "traffic", b"traffic", "usage", b"usage"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "crashes", b"crashes", "error", b"error", "failed_starts", b"failed_starts", "link_seconds", b"link_seconds", "loaded", b"loaded", "port", b"port", "progress", b"progress", "state", b"state", "step_seconds", b"step_seconds", "ticks", b"ticks", "traffic", b"traffic", "unreachable", b"unreachable", "usage", b"usage", "working", b"working"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "crashes", b"crashes", "error", b"error", "failed_starts", b"failed_starts", "incarnation", b"incarnation", "link_seconds", b"link_seconds", "loaded", b"loaded", "port", b"port", "progress", b"progress", "state", b"state", "step_seconds", b"step_seconds", "ticks", b"ticks", "traffic", b"traffic", "unreachable", b"unreachable", "usage", b"usage", "working", b"working"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -609,12 +645,34 @@ class Assignment(_message.Message):
         def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
         def WhichOneof(self, oneof_group: _Never) -> None: ...
 
+    @_typing.final
+    class JobsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        @_builtins.property
+        def value(self) -> _job_pb2.JobAssignment: ...
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _job_pb2.JobAssignment | None = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     EPOCH_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
     DIRECTORY_FIELD_NUMBER: _builtins.int
     COORDINATORS_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
+    JOBS_FIELD_NUMBER: _builtins.int
     heartbeat_seconds: _builtins.float
     released: _builtins.bool
     """A worker that is stopping may go: no request needs it."""
@@ -630,6 +688,10 @@ class Assignment(_message.Message):
     def coordinators(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Where the cluster's coordinators listen, when there may be several."""
 
+    @_builtins.property
+    def jobs(self) -> _containers.MessageMap[_builtins.str, _job_pb2.JobAssignment]:
+        """By id."""
+
     def __init__(
         self,
         *,
@@ -639,10 +701,11 @@ class Assignment(_message.Message):
         directory: _store_pb2.Directory | None = ...,
         coordinators: _abc.Iterable[_builtins.str] | None = ...,
         released: _builtins.bool = ...,
+        jobs: _abc.Mapping[_builtins.str, _job_pb2.JobAssignment] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["directory", b"directory", "epoch", b"epoch"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["coordinators", b"coordinators", "directory", b"directory", "epoch", b"epoch", "heartbeat_seconds", b"heartbeat_seconds", "released", b"released", "shards", b"shards"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["coordinators", b"coordinators", "directory", b"directory", "epoch", b"epoch", "heartbeat_seconds", b"heartbeat_seconds", "jobs", b"jobs", "released", b"released", "shards", b"shards"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -672,6 +735,7 @@ class ShardAssignment(_message.Message):
     TRANSPORT_FIELD_NUMBER: _builtins.int
     PAGED_BYTES_FIELD_NUMBER: _builtins.int
     METHOD_FIELD_NUMBER: _builtins.int
+    PARAMETERS_FIELD_NUMBER: _builtins.int
     proved_with: _builtins.str
     id: _builtins.str
     stages: _builtins.int
@@ -710,6 +774,10 @@ class ShardAssignment(_message.Message):
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Peer]: ...
     @_builtins.property
     def method(self) -> _model_pb2.Method: ...
+    @_builtins.property
+    def parameters(self) -> _parameters_pb2.ParameterAssignment:
+        """Makes it a shard of a parameter server, whose `model` is a snapshot."""
+
     def __init__(
         self,
         *,
@@ -733,10 +801,11 @@ class ShardAssignment(_message.Message):
         transport: _builtins.str = ...,
         paged_bytes: _builtins.int = ...,
         method: _model_pb2.Method | None = ...,
+        parameters: _parameters_pb2.ParameterAssignment | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["method", b"method", "model", b"model", "next", b"next", "previous", b"previous", "share", b"share", "spec", b"spec", "splitting", b"splitting"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["method", b"method", "model", b"model", "next", b"next", "parameters", b"parameters", "previous", b"previous", "share", b"share", "spec", b"spec", "splitting", b"splitting"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "kv_tokens", b"kv_tokens", "method", b"method", "model", b"model", "next", b"next", "paged_bytes", b"paged_bytes", "previous", b"previous", "proved_with", b"proved_with", "quiet_seconds", b"quiet_seconds", "ranks", b"ranks", "resume_key", b"resume_key", "share", b"share", "spec", b"spec", "splitting", b"splitting", "stages", b"stages", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["device", b"device", "dtype", b"dtype", "end_layer", b"end_layer", "first_layer", b"first_layer", "id", b"id", "kv_tokens", b"kv_tokens", "method", b"method", "model", b"model", "next", b"next", "paged_bytes", b"paged_bytes", "parameters", b"parameters", "previous", b"previous", "proved_with", b"proved_with", "quiet_seconds", b"quiet_seconds", "ranks", b"ranks", "resume_key", b"resume_key", "share", b"share", "spec", b"spec", "splitting", b"splitting", "stages", b"stages", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from tensorherd.v1 import job_pb2 as tensorherd_dot_v1_dot_job__pb2
 from tensorherd.v1 import model_pb2 as tensorherd_dot_v1_dot_model__pb2
 from tensorherd.v1 import node_pb2 as tensorherd_dot_v1_dot_node__pb2
 from tensorherd.v1 import store_pb2 as tensorherd_dot_v1_dot_store__pb2
@@ -216,6 +217,11 @@ class AgentStub(object):
                 request_serializer=tensorherd_dot_v1_dot_model__pb2.PinnedModel.SerializeToString,
                 response_deserializer=tensorherd_dot_v1_dot_model__pb2.ModelProfile.FromString,
                 _registered_method=True)
+        self.Logs = channel.unary_stream(
+                '/tensorherd.v1.Agent/Logs',
+                request_serializer=tensorherd_dot_v1_dot_job__pb2.LogRequest.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_job__pb2.LogLines.FromString,
+                _registered_method=True)
 
 
 class AgentServicer(object):
@@ -243,6 +249,13 @@ class AgentServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Logs(self, request, context):
+        """What a job has printed here, from the cursor under "" on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -260,6 +273,11 @@ def add_AgentServicer_to_server(servicer, server):
                     servicer.Profile,
                     request_deserializer=tensorherd_dot_v1_dot_model__pb2.PinnedModel.FromString,
                     response_serializer=tensorherd_dot_v1_dot_model__pb2.ModelProfile.SerializeToString,
+            ),
+            'Logs': grpc.unary_stream_rpc_method_handler(
+                    servicer.Logs,
+                    request_deserializer=tensorherd_dot_v1_dot_job__pb2.LogRequest.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_job__pb2.LogLines.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -344,6 +362,33 @@ class Agent(object):
             '/tensorherd.v1.Agent/Profile',
             tensorherd_dot_v1_dot_model__pb2.PinnedModel.SerializeToString,
             tensorherd_dot_v1_dot_model__pb2.ModelProfile.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Logs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tensorherd.v1.Agent/Logs',
+            tensorherd_dot_v1_dot_job__pb2.LogRequest.SerializeToString,
+            tensorherd_dot_v1_dot_job__pb2.LogLines.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,6 +5,7 @@ Between a worker's agent and the coordinator."""
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from tensorherd.v1 import job_pb2 as _job_pb2
 from tensorherd.v1 import model_pb2 as _model_pb2
 from tensorherd.v1 import node_pb2 as _node_pb2
 from tensorherd.v1 import store_pb2 as _store_pb2
@@ -96,6 +97,8 @@ class AgentStub:
     """Makes and keeps the manifest of a Hub commit or a shared folder."""
     Profile: _grpc.UnaryUnaryMultiCallable[_model_pb2.PinnedModel, _model_pb2.ModelProfile]
     """Profiles and proves a model, without loading its weights."""
+    Logs: _grpc.UnaryStreamMultiCallable[_job_pb2.LogRequest, _job_pb2.LogLines]
+    """What a job has printed here, from the cursor under "" on."""
 
 @_typing.type_check_only
 class AgentAsyncStub(AgentStub):
@@ -108,6 +111,8 @@ class AgentAsyncStub(AgentStub):
     """Makes and keeps the manifest of a Hub commit or a shared folder."""
     Profile: _aio.UnaryUnaryMultiCallable[_model_pb2.PinnedModel, _model_pb2.ModelProfile]  # type: ignore[assignment]
     """Profiles and proves a model, without loading its weights."""
+    Logs: _aio.UnaryStreamMultiCallable[_job_pb2.LogRequest, _job_pb2.LogLines]  # type: ignore[assignment]
+    """What a job has printed here, from the cursor under "" on."""
 
 class AgentServicer(metaclass=_abc_1.ABCMeta):
     """Served by a worker's agent over mutual TLS, to coordinators only."""
@@ -135,5 +140,13 @@ class AgentServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_model_pb2.ModelProfile, _abc.Awaitable[_model_pb2.ModelProfile]]:
         """Profiles and proves a model, without loading its weights."""
+
+    @_abc_1.abstractmethod
+    def Logs(
+        self,
+        request: _job_pb2.LogRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_job_pb2.LogLines], _abc.AsyncIterator[_job_pb2.LogLines]]:
+        """What a job has printed here, from the cursor under "" on."""
 
 def add_AgentServicer_to_server(servicer: AgentServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -109,6 +109,7 @@ class Version(_message.Message):
     CREATED_AT_FIELD_NUMBER: _builtins.int
     PARENT_FIELD_NUMBER: _builtins.int
     REFS_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     size: _builtins.int
     tensors: _builtins.int
@@ -116,6 +117,8 @@ class Version(_message.Message):
     """Copies that are promised. An origin has none."""
     created_at: _builtins.float
     """Seconds since 1970."""
+    note: _builtins.str
+    """Of a checkpoint: its step and metadata, in JSON."""
     @_builtins.property
     def model(self) -> _model_pb2.PinnedModel: ...
     @_builtins.property
@@ -137,10 +140,11 @@ class Version(_message.Message):
         created_at: _builtins.float = ...,
         parent: _model_pb2.PinnedModel | None = ...,
         refs: _abc.Iterable[_builtins.str] | None = ...,
+        note: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["model", b"model", "parent", b"parent"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "created_at", b"created_at", "id", b"id", "model", b"model", "parent", b"parent", "refs", b"refs", "size", b"size", "tensors", b"tensors"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["copies", b"copies", "created_at", b"created_at", "id", b"id", "model", b"model", "note", b"note", "parent", b"parent", "refs", b"refs", "size", b"size", "tensors", b"tensors"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

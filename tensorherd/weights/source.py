@@ -68,7 +68,11 @@ def ahead(function: Callable[[T], R], items: Iterable[T], threads: int) -> Gener
     pool, running = ThreadPoolExecutor(threads, "ahead"), deque[Future[R]]()
     try:
         for item in items:
-            running.append(pool.submit(function, item))
+            try:
+                running.append(pool.submit(function, item))
+            except RuntimeError:  # Pools refuse work once the main thread has ended, and a last save may outlast that.
+                running.append(Future())
+                running[-1].set_result(function(item))
             if len(running) >= 2 * threads:
                 yield running.popleft().result()
         while running:

@@ -27,7 +27,7 @@ _CLOCK_SKEW = datetime.timedelta(days=1)
 _PEM = serialization.Encoding.PEM
 
 
-def holder_name(scope: Literal["worker", "operator"], key_id: str) -> str:
+def holder_name(scope: Literal["worker", "operator", "member"], key_id: str) -> str:
     """The name in a certificate, which states its holder's scope."""
     return f"{key_id}.{scope}.tensorherd"
 

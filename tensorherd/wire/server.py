@@ -6,7 +6,7 @@ import errno
 import inspect
 import logging
 import socket
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -183,13 +183,13 @@ class Server:
         return self._configuration()
 
 
-def check_free(host: str, ports: range) -> int:
+def check_free(host: str, ports: Sequence[int]) -> int:
     """The first of `ports` that can be bound. gRPC does not say why a bind failed."""
     with bind_free(host, ports) as bound:
         return int(bound.getsockname()[1])
 
 
-def bind_free(host: str, ports: range) -> socket.socket:
+def bind_free(host: str, ports: Sequence[int]) -> socket.socket:
     for port in ports:
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import torch
 
@@ -13,7 +13,9 @@ from tensorherd.wire.compression import Compression
 from tensorherd.wire.dtypes import DTYPES, tensor_bytes
 from tensorherd.wire.rounding import narrowed, scales_shape, widened
 
-MAX_TENSOR_BYTES = 2**30
+MAX_TENSOR_BYTES, BATCH_BYTES = 2**30, 2**20
+SLOW_LINK = 3e7
+"""Bytes a second, taken for a link that has not been measured."""
 
 # `from_bytes` copies whatever is read-only before anyone can write to it.
 warnings.filterwarnings("ignore", "The given buffer is not writable", module=__name__)
@@ -68,3 +70,14 @@ def decode(message: Tensor) -> torch.Tensor:
         raise BadData("the scales of a rounded tensor do not fit it")
     factors = from_bytes(scales, "bfloat16", groups) if message.dtype == "int8" else None
     return widened(tensor, factors, getattr(torch, message.rounded_from))
+
+
+def batches(tensors: Mapping[str, torch.Tensor], compression: Compression, rate: float) -> Iterator[dict[str, Tensor]]:
+    """Each small enough for one message, if each tensor is. There is always one."""
+    batch, size = dict[str, Tensor](), 0
+    for name, tensor in tensors.items():
+        if size >= BATCH_BYTES:
+            yield batch
+            batch, size = {}, 0
+        batch[name], size = encode(tensor, compression, rate), size + tensor.nbytes + len(name)
+    yield batch

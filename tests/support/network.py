@@ -19,6 +19,10 @@ def _run(command, stdin=None):
     subprocess.run(command.split(), check=True, capture_output=True, text=True, input=stdin)
 
 
+def _bucket(megabits):
+    return f"root tbf rate {megabits}mbit burst 256kb latency 50ms"
+
+
 def namespaces_work():
     if os.geteuid() or not (shutil.which("ip") and shutil.which("nft")):
         return False
@@ -57,7 +61,8 @@ class Network:
         for host in range(1, self._hosts + 1):
             subprocess.run(["ip", "link", "delete", self._name(host)], capture_output=True, check=False)
             subprocess.run(["ip", "netns", "delete", self._name(host)], capture_output=True, check=False)
-        subprocess.run(["ip", "link", "delete", self._tag], capture_output=True, check=False)
+        for link in (f"{self._tag}-up", f"{self._tag}-far", self._tag):
+            subprocess.run(["ip", "link", "delete", link], capture_output=True, check=False)
 
     def address(self, host):
         return f"{self._subnet}.{host + 1}"
@@ -87,9 +92,19 @@ class Network:
 
     def shape(self, host, megabits):
         """Limit the host's link in both directions. The burst lets offloaded segments through whole, as a NIC does."""
-        bucket = f"root tbf rate {megabits}mbit burst 256kb latency 50ms"
-        _run(f"tc qdisc replace dev {self._name(host)} {bucket}")
-        _run(f"tc -n {self._name(host)} qdisc replace dev eth0 {bucket}")
+        _run(f"tc qdisc replace dev {self._name(host)} {_bucket(megabits)}")
+        _run(f"tc -n {self._name(host)} qdisc replace dev eth0 {_bucket(megabits)}")
+
+    def behind_uplink(self, hosts, megabits):
+        """Move the hosts to a second bridge, which one link of that speed joins to the first."""
+        far, up, down = (f"{self._tag}-{each}" for each in ("far", "up", "down"))
+        _run(f"ip link add {far} up type bridge")
+        _run(f"ip link add {up} type veth peer name {down}")
+        for end, bridge in ((up, far), (down, self._tag)):
+            _run(f"ip link set {end} master {bridge} up")
+            _run(f"tc qdisc replace dev {end} {_bucket(megabits)}")
+        for host in hosts:
+            _run(f"ip link set {self._name(host)} master {far}")
 
     @contextlib.contextmanager
     def delayed(self, host, seconds):

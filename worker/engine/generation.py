@@ -6,7 +6,7 @@ from tensorherd.v1.inference_pb2 import Opening, Piece, Score
 from tensorherd.worker.engine.chat.grammars import Constraint
 from tensorherd.worker.engine.chat.replies import Reply
 from tensorherd.worker.engine.chat.spelling import Spelling
-from tensorherd.worker.engine.chat.transcript import Transcript
+from tensorherd.worker.engine.chat.transcript import Stops, Transcript
 from tensorherd.worker.engine.scheduler import Sequence
 
 
@@ -14,6 +14,8 @@ from tensorherd.worker.engine.scheduler import Sequence
 class Generation(Sequence):
     spelling: Spelling
     transcript: Transcript
+    stops: Stops
+    """They are looked for in the content, and not in reasoning or calls."""
     end_tokens: frozenset[int]
     reply: Reply | None = None
     constraint: Constraint | None = None
@@ -38,10 +40,11 @@ class Generation(Sequence):
         piece.logprobs.extend([score.logprob] * self.sampling.logprobs)
         if self.sampling.HasField("top_logprobs"):
             piece.scores.append(self.spelling.name(score))
-        ended, piece.stop_string = ended or bool(self.transcript.stopped), self.transcript.stopped
         if self.reply:
             self.reply.sort(piece, last=ended or full)
             ended |= self.reply.done
+        piece.text = self.stops.add(piece.text, last=ended or full or bool(piece.tool_calls))
+        ended, piece.stop_string = ended or bool(self.stops.stopped), self.stops.stopped
         if ended or full:
             piece.finish_reason = "stop" if ended else "length"
             piece.prompt_tokens, piece.cached_tokens = self.prompt_length, self.cached

@@ -129,6 +129,11 @@ class Tasks:
         rows = [list(each.token_ids.ids) if each.HasField("token_ids") else next(made) for each in texts]
         if not 0 < min(map(len, rows)) <= max(map(len, rows)) <= self._max_context:
             raise InvalidRequest(f"each text needs 1 to {self._max_context} tokens")
+        if not 0 <= min(map(min, rows)) <= max(map(max, rows)) < self._inputs.vocabulary:
+            raise InvalidRequest(
+                f"a token id is out of range: this model's are 0 to {self._inputs.vocabulary - 1}. "
+                "LangChain sends those of another tokenizer, unless check_embedding_ctx_length is False."
+            )
         return rows
 
     def _encode(self, texts: list[str], most: int) -> list[list[int]]:

@@ -15,7 +15,7 @@ from tensorherd.worker.engine.chat.grammars import Vocabulary
 from tensorherd.worker.engine.chat.reading import Chats, Read, constrain
 from tensorherd.worker.engine.chat.replies import Reply
 from tensorherd.worker.engine.chat.spelling import Spelling
-from tensorherd.worker.engine.chat.transcript import Transcript
+from tensorherd.worker.engine.chat.transcript import Stops, Transcript
 from tensorherd.worker.engine.generation import Generation
 from tensorherd.worker.engine.inputs import Inputs
 from tensorherd.worker.engine.relay import Tensors
@@ -78,7 +78,7 @@ class Prompts:
             tokens, inputs, own_start = self._for_encoder(tokens, inputs)
         if not tokens:
             raise InvalidRequest("the prompt is empty")
-        if len(tokens) >= self._max_context:
+        if len(tokens) >= self._max_context and request.task != GenerateRequest.COUNT:
             raise self._too_long(f"{len(tokens)} tokens")
         answered = list(request.resume.token_ids)
         if (
@@ -106,7 +106,7 @@ class Prompts:
         if reply and read.form.markers:
             decode = functools.partial(self._spelling.decode_with, self._spelling.hidden_but(read.form.markers))
         fresh = (request.HasField("chat") and not request.chat.continues) or self._senses.encoder_input
-        transcript = Transcript(decode, [] if fresh else tokens, sampling.stop)
+        transcript = Transcript(decode, [] if fresh else tokens)
         ends = frozenset() if asked.ignore_eos else self._end_tokens
         rules = rules_for(self._config, len(tokens), sorted(self._end_tokens), own_start=own_start)
         generation = Generation(
@@ -115,6 +115,7 @@ class Prompts:
             sampling,
             self._spelling,
             transcript,
+            Stops(sampling.stop),
             ends,
             reply,
             constrain(request, read.form, self._words),

@@ -5,7 +5,7 @@ matrix it returns zeros, so a model can be surveyed, and other stages' parts pas
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -82,41 +82,34 @@ class _Experts:
         self._module.active_share = top_k_index.shape[-1] / len(self._module.down_proj)
         if (down := self.slots["down_proj"]).matrices is None:
             return torch.zeros_like(hidden_states)
-        if all(slot.routed for slot in self.slots.values()):
-            live = _live(hidden_states, hidden_states.shape[:-1])
-            product = functools.partial(self._routed, chosen=top_k_index, live=live)
-            out = (self._apply(product, hidden_states, top_k_index) * top_k_weights[..., None]).sum(dim=1)
-        else:
-            out = torch.empty(hidden_states.shape, dtype=hidden_states.dtype, device=hidden_states.device)
-            opaque(self._mix, out, hidden_states, top_k_index, top_k_weights)
+        module, live = self._module, _live(hidden_states, hidden_states.shape[:-1])
+        hidden = self._product(self._up_name, hidden_states, top_k_index, live)
+        hidden = module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden)
+        hidden = self._product("down_proj", hidden, top_k_index, live)
+        if getattr(module, "has_post_expert_norm", False):
+            hidden = module._apply_post_expert_norm(hidden.flatten(0, -2), top_k_index.flatten()).view_as(hidden)
+        out = (hidden * top_k_weights[..., None]).sum(dim=1)
         return exchanged(down.exchange, out, down.outputs, _live(out, out.shape[:-1])) if down.exchange else out
 
-    def _apply(self, product: Callable[..., torch.Tensor], x: torch.Tensor, experts: torch.Tensor) -> torch.Tensor:
-        module, hidden = self._module, product(self._up_name, x)
-        hidden = product("down_proj", module._apply_gate(hidden) if module.has_gate else module.act_fn(hidden))
-        if getattr(module, "has_post_expert_norm", False):
-            return torch.as_tensor(module._apply_post_expert_norm(hidden.flatten(0, -2), experts.flatten())).view_as(
-                hidden
-            )
-        return hidden
+    def _product(self, name: str, x: torch.Tensor, chosen: torch.Tensor, live: torch.Tensor | None) -> torch.Tensor:
+        """[tokens, experts for each token, outputs], of a row for each token, or one for each of its experts."""
+        slot, biases = self.slots[name], getattr(self._module, f"{name}_bias", None)
+        if slot.routed:
+            return slot.routed(x, chosen, biases, live)
+        out = torch.empty((*chosen.shape, slot.width), dtype=x.dtype, device=x.device)
+        opaque(functools.partial(_each_expert, slot, biases), out, x, chosen)
+        return out
 
-    def _routed(self, name: str, x: torch.Tensor, chosen: torch.Tensor, live: torch.Tensor | None) -> torch.Tensor:
-        routed = self.slots[name].routed
-        assert routed
-        return routed(x, chosen, getattr(self._module, f"{name}_bias", None), live)
 
-    def _mix(self, out: torch.Tensor, x: torch.Tensor, chosen: torch.Tensor, weights: torch.Tensor) -> None:
-        live = batch.tokens if (batch := current_run.get().batch) else len(x)
-        experts, order = chosen[:live].flatten().sort(stable=True)
-        product = functools.partial(self._each_expert, counts=torch.bincount(experts).tolist())
-        hidden = self._apply(product, x[order // chosen.shape[1]], experts)
-        mixed = hidden[order.argsort()].unflatten(0, (live, -1)) * weights[:live, :, None]
-        out[:live], out[live:] = mixed.sum(dim=1), 0
-
-    def _each_expert(self, name: str, x: torch.Tensor, counts: list[int]) -> torch.Tensor:
-        matrices, biases = self.slots[name].matrices or [], getattr(self._module, f"{name}_bias", None)
-        parts = [(expert, rows) for expert, rows in enumerate(x.split(counts)) if len(rows)]
-        return torch.cat([matrices[at].multiply(rows, None if biases is None else biases[at]) for at, rows in parts])
+def _each_expert(
+    slot: Slot, biases: torch.Tensor | None, out: torch.Tensor, x: torch.Tensor, chosen: torch.Tensor
+) -> None:
+    live = batch.tokens if (batch := current_run.get().batch) else len(x)
+    experts, order = chosen[:live].flatten().sort(stable=True)
+    rows, matrices = x[order // chosen.shape[1]] if x.ndim == 2 else x.flatten(0, 1)[order], slot.matrices or []
+    parts = [(at, own) for at, own in enumerate(rows.split(torch.bincount(experts).tolist())) if len(own)]
+    found = torch.cat([matrices[at].multiply(own, None if biases is None else biases[at]) for at, own in parts])
+    out[:live], out[live:] = found[order.argsort()].unflatten(0, (live, -1)), 0
 
 
 def _slot(weight: torch.Tensor, transposed: bool) -> Slot:

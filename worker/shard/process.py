@@ -19,6 +19,7 @@ from tensorherd.weights.checkpoint import Layout
 from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.profile import profile
 from tensorherd.worker.engine.speed import measure
+from tensorherd.worker.parameters.shard import ParameterShard
 from tensorherd.worker.pipe import Pipe
 from tensorherd.worker.shard.compute import ComputeThread
 from tensorherd.worker.shard.shard import Shard
@@ -55,7 +56,8 @@ async def _do(task: Task, pipe: Pipe, settings: WorkerSettings) -> None:
     """Ends when the agent does, however it died."""
     assert settings.threads
     thread = ComputeThread(settings.threads)
-    shard = Shard(task.shard, task.agent, settings, thread) if task.HasField("shard") else None
+    kind: type[Shard | ParameterShard] = ParameterShard if task.shard.HasField("parameters") else Shard
+    shard = kind(task.shard, task.agent, settings, thread) if task.HasField("shard") else None
 
     async def follow() -> None:
         while (update := await pipe.receive(Task)) and shard:

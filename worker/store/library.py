@@ -14,7 +14,7 @@ from tensorherd.store.chunks import Chunk
 from tensorherd.store.disk import Disk
 from tensorherd.store.host import Host, Recent
 from tensorherd.store.keys import Prefixes
-from tensorherd.store.manifest import Manifest, identify, to_chunks
+from tensorherd.store.manifest import ChunkedSource, Manifest, identify, to_chunks
 from tensorherd.store.peers import Dialling, Peers
 from tensorherd.store.tally import Tally
 from tensorherd.store.transfer import Transfer, fetch_manifest, local_manifest, manifest_chunk
@@ -73,6 +73,11 @@ class Library:
         manifest = self.manifest(model, patience)
         origin = Probe(model, self._settings) if manifest.is_origin else None
         return Transfer(self.host, model, manifest, patience, origin)
+
+    def source(self, model: PinnedModel) -> ChunkedSource:
+        return ChunkedSource(
+            (transfer := self.new_transfer(model, self._settings.chunk_timeout)).manifest, transfer.raw
+        )
 
     def read(self, model: PinnedModel, number: int, *, bypass: bool, relayed: bool) -> tuple[Chunk, bool]:
         """A chunk, and whether it had to be fetched."""

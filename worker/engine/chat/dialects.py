@@ -32,7 +32,7 @@ def read_json(body: str, _: Schemas) -> Iterator[Call]:
     while body := body.lstrip(" \n\t\r,;"):
         value, end = _DECODER.raw_decode(body)
         for each in value if isinstance(value, list) else [value]:
-            given = each.get("arguments", each.get("parameters", {}))
+            given = each.get("arguments", each.get("parameters")) or {}
             yield each["name"], _DECODER.decode(given) if isinstance(given, str) else given
         body = body[end:]
 
@@ -110,7 +110,7 @@ HARMONY = Dialect(("<|channel|>", "<|message|>"), "", "<|call|>", _read_addresse
 MISTRAL = Dialect(("[TOOL_CALLS]",), "[TOOL_CALLS]", "", _read_mistral)
 HERMES = Dialect(("<tool_call>",), "<tool_call>", "</tool_call>", read_json)
 PLAIN = Dialect((), "", "", read_json, bare="{[")
-"""For a template that shows tools, and has no marker that is known."""
+"""For a template that shows calls as JSON, with no marker that is known."""
 DIALECTS = (
     HARMONY,
     MISTRAL,
@@ -123,7 +123,7 @@ DIALECTS = (
     Dialect(("<|start_header_id|>", "ipython"), "<|python_tag|>", "", _read_either, bare="{["),
     Dialect(("<|tool_call|>",), "<|tool_call|>", "<|/tool_call|>", read_json),
 )
-THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+THINKING = (("<think>", "</think>"), ("[THINK]", "[/THINK]"), ("<|channel>thought", "<channel|>"))
 
 
 def dialect_of(template: str) -> Dialect | None:

@@ -10,6 +10,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from tensorherd.errors import InvalidRequest
+from tensorherd.v1.inference_pb2 import Chat
 from tensorherd.worker.engine.chat.dialects import HERMES, Schemas
 from tensorherd.worker.engine.chat.replies import Form, Mode
 
@@ -20,14 +21,6 @@ _OBJECT = {"type": "object"}
 
 def _json(schema: Mapping[str, Any]) -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
-
-
-def _calls(tools: Schemas) -> str:
-    heads = (json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in tools)
-    rule = " | ".join(f'{head} tool{number} "}}"' for number, head in enumerate(heads))
-    return f"call: {rule}\n" + "".join(
-        f"tool{at}: {_json(_OBJECT | dict(each))}\n" for at, each in enumerate(tools.values())
-    )
 
 
 class Vocabulary:
@@ -49,6 +42,16 @@ class Vocabulary:
             raise InvalidRequest(f"{what} cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
         return matcher
 
+    def calls(self, tools: Schemas, strict: Collection[str]) -> str:
+        """The rule `call`. Where a schema that is not strict is beyond the grammar, any object will do."""
+        heads = (json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in tools)
+        rules = ["call: " + " | ".join(f'{head} tool{number} "}}"' for number, head in enumerate(heads))]
+        for number, (name, schema) in enumerate(tools.items()):
+            own = _json(_OBJECT | dict(schema))
+            beyond = name not in strict and LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {own}"))
+            rules.append(f"tool{number}: {_json(_OBJECT) if beyond else own}")
+        return "\n".join(rules)
+
     @functools.cached_property
     def _trie(self) -> Any:
         try:
@@ -62,7 +65,7 @@ class Constraint:
     """`allowed` has a bit for each token that may come next, or is empty if any may."""
 
     def __init__(
-        self, vocabulary: Vocabulary, form: Form, schema: Mapping[str, Any] | None, strict: bool, budget: int
+        self, vocabulary: Vocabulary, form: Form, schema: Mapping[str, Any] | None, chat: Chat, budget: int
     ) -> None:
         self._vocabulary, self._budget = vocabulary, budget
         self._opener, self._closer = list(map(vocabulary.token, form.thinking or ())) or [None, None]
@@ -70,23 +73,25 @@ class Constraint:
         """The tokens of reasoning so far, while that lasts."""
         self._trigger: int | None = None
         self._whole = self._each = self._matcher = None
+        calls = vocabulary.calls(form.tools, chat.strict) if form.tools else ""
+        opener = form.dialect.opener if form.dialect else ""
+        trigger = vocabulary.token(opener) if opener else None
         if form.forced:
             more = "" if form.one_call else ' (", " call)*'
-            self._whole = vocabulary.matcher(f'start: "[" call{more} "]"\n{_calls(form.tools)}', "tool_choice")
-        elif schema is not None:
-            calls = _calls(form.tools) if form.tools else ""
+            self._whole = vocabulary.matcher(f'start: "[" call{more} "]"\n{calls}', "tool_choice")
+        elif schema is not None:  # A call begins with its marker, which no value does.
+            marked = (
+                f" | ({json.dumps(opener)}{f' | <[{trigger}]>' * (trigger is not None)})" + ' "\\n"? call'
+            ) * bool(calls)
             self._whole = vocabulary.matcher(
-                f"start: value{' | call' * bool(calls)}\nvalue: {_json(schema)}\n{calls}", "response_format"
+                f"start: value{marked}\nvalue: {_json(schema)}\n{calls}", "response_format"
             )
-        elif strict:
-            if form.dialect is not HERMES or (trigger := vocabulary.token(HERMES.opener)) is None:
+        elif chat.strict:
+            if form.dialect is not HERMES or trigger is None:
                 raise InvalidRequest(
                     "strict cannot be honoured for this model's tool calls, unless tool_choice forces one"
                 )
-            self._trigger, self._each = (
-                trigger,
-                vocabulary.matcher(f'start: "\\n"? call "\\n"?\n{_calls(form.tools)}', "strict"),
-            )
+            self._trigger, self._each = trigger, vocabulary.matcher(f'start: "\\n"? call "\\n"?\n{calls}', "strict")
         self._matcher = self._whole if self._thought is None else None
         self._settle()
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from tensorherd.errors import InvalidRequest
 from tensorherd.v1.inference_pb2 import Chat, GenerateRequest, Part
-from tensorherd.worker.engine.chat.dialects import HARMONY, PLAIN
+from tensorherd.worker.engine.chat.dialects import HARMONY, HERMES, PLAIN
 from tensorherd.worker.engine.chat.grammars import Constraint, Vocabulary
 from tensorherd.worker.engine.chat.replies import Form, Mode
-from tensorherd.worker.engine.chat.templates import Conversation, Template
+from tensorherd.worker.engine.chat.templates import PICTURED, Conversation, Template
 from tensorherd.worker.engine.media import decode_images, see
 from tensorherd.worker.engine.relay import Tensors
 
@@ -43,12 +43,21 @@ class Chats:
             self._check(len(text := self._template.render(conversation)))
             tokens = self._encode(text)
         form = self._template.form(chat, conversation, self._tokenizer.decode(tokens[-_TAIL_TOKENS:]))
-        if chat.must_call or request.json_schema:  # The grammar starts where the prompt ends, or after one known token.
-            endless = form.first is Mode.THOUGHT and form.thinking and self._vocabulary.token(form.thinking[1]) is None
-            end = _HARMONY_FINAL if form.first is Mode.HEADER else form.thinking[1] if endless and form.thinking else ""
-            first = form.first if form.first is Mode.THOUGHT and not end else Mode.TEXT
-            tokens, form = tokens + self._encode(end), dataclasses.replace(form, dialect=PLAIN, first=first)
+        if chat.must_call or request.json_schema:
+            if chat.continues:
+                raise InvalidRequest("continue_final_message cannot be honoured with a schema or a forced call")
+            end, form = self._for_grammar(form, wants_thought=self._template.is_asked_to_think(conversation))
+            tokens += self._encode(end)
         return Read(tokens, inputs, form)
+
+    def _for_grammar(self, form: Form, *, wants_thought: bool) -> tuple[str, Form]:
+        """A grammar starts where the prompt ends, or after one known token. Also return what the prompt needs."""
+        opener, closer = form.thinking or ("", "")
+        opened = form.first is Mode.THOUGHT
+        thinks = (opened or wants_thought) and bool(closer) and self._vocabulary.token(closer) is not None
+        end = _HARMONY_FINAL if form.first is Mode.HEADER else opener * (not opened) if thinks else closer * opened
+        marked = dataclasses.replace(PLAIN, opener=(form.dialect and form.dialect.opener) or HERMES.opener, bare="")
+        return end, dataclasses.replace(form, dialect=marked, first=Mode.THOUGHT if thinks else Mode.TEXT)
 
     def _encode(self, text: str) -> list[int]:
         """A template writes its own special tokens."""
@@ -58,12 +67,15 @@ class Chats:
         images = iter(
             decode_images([part.image for each in chat.messages for part in each.parts if part.HasField("image")])
         )
-        for message, given in zip(conversation.messages, chat.messages, strict=True):
+        pictured = iter([each.parts for each in chat.messages if any(part.HasField("image") for part in each.parts)])
+        for message in conversation.messages:
+            parts, text = next(pictured) if message.pop(PICTURED, False) else [], message["content"]
+            added = text[sum(len(part.text) for part in parts) :]
             message["content"] = [
                 {"type": "image", "image": next(images)}
                 if part.HasField("image")
                 else {"type": "text", "text": part.text}
-                for part in given.parts or [Part(text=given.content)]
+                for part in (*parts, *[Part(text=added)] * (bool(added) or not parts))
             ]
         try:
             tokens, inputs = see(self._processor, conversation.messages, **conversation.options)
@@ -86,4 +98,4 @@ def constrain(request: GenerateRequest, form: Form, vocabulary: Vocabulary) -> C
             schema = {**json.loads(request.json_schema)}
         except (ValueError, TypeError, RecursionError):
             raise InvalidRequest("a JSON schema is a JSON object") from None
-    return Constraint(vocabulary, form, schema, chat.strict, budget)
+    return Constraint(vocabulary, form, schema, chat, budget)

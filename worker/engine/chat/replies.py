@@ -108,7 +108,9 @@ class Reply:
                 )
             self._searched = at + 1
         if last and not self._take_calls(piece, self._held):
-            piece.text += self._opened_by + self._held
+            unread, found, rest = self._held.partition(closer) if closer else (self._held, "", "")
+            piece.text += self._opened_by + unread + found
+            return bool(found) and self._turn(Mode.TEXT, rest)
         return False
 
     def _take_calls(self, piece: Piece, body: str) -> bool:

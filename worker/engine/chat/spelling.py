@@ -34,7 +34,7 @@ class Spelling:
         return {
             token
             for token, text in self._special.items()
-            if text not in markers and not any(each in text for each in inner)
+            if not any(text in each for each in markers) and not any(each in text for each in inner)
         }
 
     def name(self, score: Score) -> Score:

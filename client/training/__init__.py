@@ -1,0 +1,1 @@
+"""The client's side of training, and its plug-ins for PyTorch."""
