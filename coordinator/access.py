@@ -115,9 +115,9 @@ class Access:
         """Of a set in the store."""
         self.identify(digest)
         known, job = self._ledger.state.sets.get(name), self.job_of(digest)
-        if job and (name == JOB_FILES or (known and not known.made_by_job and name not in job.spec.writes)):
+        if job and (name == JOB_FILES or (known and known.job != job.spec.name and name not in job.spec.writes)):
             raise PermissionDenied(
-                f"no job has made {name}, so a job adds to it only if submitted with --writes {name}"
+                f"{name} was not made by a job named {job.spec.name}; to add to it, submit with --writes {name}"
             )
 
     def _running(self) -> dict[str, Job]:

@@ -96,7 +96,8 @@ class CatalogService:
             before = self._state.sets.get(spec.name, SetRecord())
             self._access.check_write(digest, spec.name)  # A job that has been restarted meanwhile commits nothing.
             after, version.note = SetRecord(name=spec.name, last_number=before.last_number + 1), request.note
-            after.made_by_job = before.made_by_job if before.last_number else bool(self._access.job_of(digest))
+            job = self._access.job_of(digest)
+            after.job = job.spec.name if job and not before.last_number else before.job
             after.keep = spec.keep or before.keep * bool(versions_of(self._state, model.origin))
             version.model.revision, version.created_at = str(after.last_number), time.time()
             for parent in versions_of(self._state, model.origin)[-1:]:

@@ -69,7 +69,7 @@ class JobSpec(Spec):
     writes: Names = Field(
         default_factory=list,
         max_length=64,
-        description="Sets in the store that it may add to, though no job made them.",
+        description="Sets in the store that it may add to, though no job of its name made them.",
     )
 
     @property

@@ -29,6 +29,15 @@ def same(found, expected):
     return len(found) == len(expected) and all(map(torch.equal, found, expected))
 
 
+def errors_of(groups, kind, call):
+    def failing(group):
+        with pytest.raises(kind) as caught:
+            call(group)
+        return str(caught.value)
+
+    return on_each(groups, failing)
+
+
 def reduced(groups, given, *arguments, **options):
     return on_each(groups, lambda group: group.all_reduce(given[group.rank].clone(), *arguments, **options))
 
@@ -93,8 +102,7 @@ def test_every_rank_gets_the_same_bits(client, compress, error):
 )
 def test_a_mistake_raises_on_every_rank_and_the_group_goes_on(client, call, cause):
     with members(client, 3) as groups:
-        errors = on_each(groups, lambda group: pytest.raises(InvalidRequest, call, group))
-        assert all(cause in str(each.value) for each in errors)
+        assert all(cause in each for each in errors_of(groups, InvalidRequest, call))
         assert same(reduced(groups, [torch.ones(1)] * 3), [torch.tensor([3.0])] * 3)
 
 
@@ -113,9 +121,9 @@ def test_the_others_raise_when_a_member_dies(cluster, client):
     victim.kill()
     victim.communicate()
     killed = time.monotonic()
-    errors = on_each(groups, lambda group: pytest.raises(Unavailable, group.all_reduce, torch.ones(10**5)))
+    errors = errors_of(groups, Unavailable, lambda group: group.all_reduce(torch.ones(10**5)))
     assert time.monotonic() - killed < 2
-    assert all("rank 2" in str(each.value) for each in errors)
+    assert all("rank 2" in each for each in errors)
     on_each(groups, lambda group: group.close())
     again = on_each(range(2), lambda _: client.group("mortal", 2, timeout=30))
     assert {each.rank for each in again} == {0, 1} and again[0].generation > groups[0].generation
@@ -155,3 +163,25 @@ def test_torchrun_meets_at_the_coordinator(cluster):
     variables = os.environ | {"TENSORHERD_TOKEN": cluster.token}
     printed = on_each(range(2), lambda _: subprocess.check_output(command, env=variables, text=True, timeout=100))
     assert printed == ["[3, 2]\n"] * 2
+
+
+@pytest.mark.long
+def test_receives_keep_their_order_and_one_that_is_pending_holds_up_no_exit(cluster):
+    assert run_ranks(cluster.token, 2, "letters") == [[0, 1, 2], [10, 11, 12]]
+
+
+@pytest.mark.parametrize("size", [3, 300_000])
+def test_tensors_made_in_inference_mode_are_reduced_in_place(client, size):
+    with members(client, 2) as groups:
+        with torch.inference_mode():
+            given = [torch.ones(2, size).T for _ in groups]
+        on_each(groups, lambda group: group.all_reduce(given[group.rank]))
+        assert all((each == 2).all() for each in given)
+
+
+def test_a_small_tensor_does_not_inherit_the_rounding_of_a_large_one(client):
+    small = torch.randn(100_000, generator=torch.Generator().manual_seed(0))
+    with members(client, 2) as groups:
+        for given in (small * 1e4, small):
+            error = (reduced(groups, [given] * 2, compress="int8")[0] - 2 * given).norm()
+            assert error < 0.02 * (2 * given).norm()

@@ -212,6 +212,7 @@ def test_a_drain_moves_one_shard_under_load_and_a_resume_gives_the_host_back(own
     admin.resume_node(drained)
 
 
+@pytest.mark.long
 def test_sigterm_drains_and_the_stages_spread_again_when_the_host_is_back(own, admin):
     model = admin.deploy("share:llama", stages=3)
     leaving = own.workers[shards(model)[0].node]

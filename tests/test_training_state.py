@@ -130,10 +130,12 @@ def test_a_trainer_waits_when_it_is_too_far_ahead(client):
     spec = {"optimizer": {"name": "sgd", "lr": 1}, "mode": "bounded", "workers": 2, "staleness": 1}
     fast, slow = (client.parameters("bounded", rank=rank, timeout=60, **spec) for rank in range(2))
     fast.init({"x": torch.zeros(1)})
-    assert [fast.push(gradient := {"x": torch.ones(1)}), fast.push(gradient)] == [1, 2]
+    gradient = {"x": torch.ones(1)}
+    assert [fast.push(gradient), fast.push(gradient)] == [1, 2]
     with ThreadPoolExecutor(1) as thread:
         third = thread.submit(fast.push, gradient)
-        pytest.raises(TimeoutError, third.result, 0.3)
+        with pytest.raises(TimeoutError):
+            third.result(0.3)
         assert (slow.push(gradient), third.result()) == (3, 4)
     assert fast.pull()[0]["x"].item() == -4
     fast.remove()

@@ -1,5 +1,6 @@
 """The backend `tensorherd` of torch.distributed."""
 
+import atexit
 import datetime
 import functools
 import os
@@ -17,7 +18,7 @@ from tensorherd.client.training.attending import name_of_run
 from tensorherd.client.training.group import Group
 from tensorherd.client.training.store import Store
 from tensorherd.collectives.team import COMPRESSIONS
-from tensorherd.errors import InvalidRequest
+from tensorherd.errors import InvalidRequest, Unavailable
 
 NAME = "tensorherd"
 _OPERATIONS = {
@@ -41,7 +42,7 @@ class _Work(_TorchWork):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self._future = torch.futures.Future[Any]()
+        self._future, self._done = torch.futures.Future[Any](), threading.Event()
 
     def run(self, function: Callable[[], object], result: object, stream: Any) -> None:
         try:
@@ -53,8 +54,12 @@ class _Work(_TorchWork):  # type: ignore[misc]
             self._future.set_exception(error)
         else:
             self._future.set_result(result)
+        finally:
+            self._done.set()
 
-    def wait(self, timeout: object = None) -> bool:
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        if timeout and not self._done.wait(timeout.total_seconds()):
+            raise Unavailable(f"the call has not ended within {timeout.total_seconds():g} s")
         self._future.wait()
         return True
 
@@ -72,8 +77,9 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
         super().__init__(group.rank, group.size)
         self._group, self._compress, self._algorithm, self._name = group, compress, algorithm, ""
         self._thread = ThreadPoolExecutor(1, NAME)
-        self._receivers = functools.cache(lambda *_: ThreadPoolExecutor(1, NAME))
+        self._receivers: dict[tuple[int, int], threading.Thread] = {}
         self._sending = threading.Lock()
+        atexit.register(self.shutdown)
 
     def getBackendName(self) -> str:
         return NAME
@@ -85,8 +91,11 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
         self._name = name
 
     def shutdown(self) -> None:
+        atexit.unregister(self.shutdown)
         self._thread.shutdown()
         self._group.close()
+        for each in self._receivers.values():
+            each.join()
 
     def abort(self) -> None:
         self._group.abort("the process group was aborted")
@@ -161,7 +170,17 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
 
     def recv(self, tensors: Tensors, rank: int, tag: int = 0) -> _Work:
         receive = functools.partial(self._group.recv, src=rank, tag=tag, beside=True)
-        return self._submit(lambda: list(map(receive, tensors)), tensors, self._receivers(rank, tag))
+        work, stream, before = _Work(), _stream(), self._receivers.get((rank, tag))
+
+        def run() -> None:
+            if before:
+                before.join()
+            work.run(lambda: list(map(receive, tensors)), tensors, stream)
+
+        self._receivers = {key: each for key, each in self._receivers.items() if each.is_alive()}
+        self._receivers[rank, tag] = thread = threading.Thread(target=run, daemon=True)  # It must not hold up an exit.
+        thread.start()
+        return work
 
     # The names that the dispatcher's own operations, and torch before 2.13, call them by.
     allreduce_coalesced, alltoall_base = allreduce, all_to_all_single
@@ -170,9 +189,9 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
 
     def _sum(self, tensor: torch.Tensor, opts: Any) -> dict[str, str]:
         given = getattr(opts, "reduceOp", distributed.ReduceOp.SUM)
-        op = next(
-            (ours for name, ours in _OPERATIONS.items() if given == getattr(distributed.ReduceOp, name)), str(given)
-        )
+        op = next((ours for name, ours in _OPERATIONS.items() if given == getattr(distributed.ReduceOp, name)), None)
+        if op is None:
+            raise InvalidRequest(f"this backend reduces only by {', '.join(_OPERATIONS)}")
         rounds = tensor.is_floating_point() and op in ("sum", "mean")
         return {"op": op, "compress": self._compress if rounds or self._compress == "none" else "lossless"}
 
@@ -186,13 +205,14 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
     def _each(self, function: Callable[..., object], results: Sequence[Any], *others: Sequence[Any]) -> _Work:
         return self._submit(lambda: list(map(function, results, *others)), list(results))
 
-    def _submit(
-        self, function: Callable[[], object], result: object, thread: ThreadPoolExecutor | None = None
-    ) -> _Work:
-        """Copies from a GPU follow whatever its caller has queued there."""
-        stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
-        (thread or self._thread).submit((work := _Work()).run, function, result, stream)
+    def _submit(self, function: Callable[[], object], result: object) -> _Work:
+        self._thread.submit((work := _Work()).run, function, result, _stream())
         return work
+
+
+def _stream() -> Any:
+    """Copies from a GPU follow whatever the caller has queued there."""
+    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
 
 
 def init_process_group(

@@ -27,7 +27,7 @@ class Residuals:
         self._known[key] = found = torch.zeros(size) if found is None else found
         if len(self._known) > MOST_TENSORS:
             self._known.popitem(last=False)
-        return found.split(sizes)
+        return found.split_with_sizes(sizes)
 
 
 def _norm(pieces: Sequence[torch.Tensor]) -> float:

@@ -20,9 +20,10 @@ _CODEC_BYTES = 8
 Combine = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 
 
-def cut(flat: torch.Tensor, ranks: int = 1) -> Sequence[torch.Tensor]:
+def cut(flat: torch.Tensor, ranks: int = 1, compress: str = "lossless") -> Sequence[torch.Tensor]:
     """Into as many pieces for each rank, unless they would be tiny."""
-    count = min(ranks * -(-flat.nbytes // (ranks * PIECE_BYTES)), -(-flat.nbytes // LEAST_PIECE_BYTES))
+    most = PIECE_BYTES * (2 if compress == "int8" else 1)  # It takes many small operations, and shrinks most.
+    count = min(ranks * -(-flat.nbytes // (ranks * most)), -(-flat.nbytes // LEAST_PIECE_BYTES))
     return flat.tensor_split(count) if count else ()
 
 

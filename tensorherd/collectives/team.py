@@ -53,7 +53,8 @@ def _bare(tensor: torch.Tensor) -> torch.Tensor:
     """As with Gloo, a write to it is hidden from autograd, and is allowed outside the inference mode that made it."""
     if not tensor.is_inference() or torch.is_inference_mode_enabled():
         return tensor.data
-    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor)
+    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
+    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage(), *layout)
 
 
 def _put(tensor: torch.Tensor, flat: torch.Tensor) -> None:
@@ -111,7 +112,7 @@ class Team:
             links = (self._record.latency, self._record.bandwidth, self._record.best_bandwidth)
             algorithm = "ring" if order else routes.choose(shape, own.nbytes, *links)
         route = routes.ALGORITHMS[_one_of("algorithm", algorithm, routes.ALGORITHMS)]
-        pieces = [Piece(values, *route(shape, at)) for at, values in enumerate(cut(own, self.size))]
+        pieces = [Piece(values, *route(shape, at)) for at, values in enumerate(cut(own, self.size, compress))]
         self._run(number, pieces, tensor, compress, combine, divisor)
         _put(tensor, own)
         return tensor
@@ -260,7 +261,9 @@ class Team:
 
     def _flow(self, box: int, compress: str) -> Flow:
         codec = self._codecs["none" if compress == "none" else "lossless"]
-        return Flow(self._post, box, self.timeout, codec, self._rate, COMPRESSIONS[compress])
+        # The choice of a codec adds its time to the wire's. Here they overlap, and a slow link hides most of it.
+        rate = self._rate / 4 if self._rate < 2 * SLOW_LINK else self._rate
+        return Flow(self._post, box, self.timeout, codec, rate, COMPRESSIONS[compress])
 
     def _shape(self, order: Sequence[int] | None, branching: int) -> routes.Shape:
         ranks, members = tuple(self._record.order if order is None else order), self._record.members

@@ -123,24 +123,24 @@ class SetRecord(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     LAST_NUMBER_FIELD_NUMBER: _builtins.int
     KEEP_FIELD_NUMBER: _builtins.int
-    MADE_BY_JOB_FIELD_NUMBER: _builtins.int
+    JOB_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     last_number: _builtins.int
     keep: _builtins.int
     """0 keeps them all."""
-    made_by_job: _builtins.bool
-    """Then any job may add to it."""
+    job: _builtins.str
+    """The name of the one that made it, if one did."""
     def __init__(
         self,
         *,
         name: _builtins.str = ...,
         last_number: _builtins.int = ...,
         keep: _builtins.int = ...,
-        made_by_job: _builtins.bool = ...,
+        job: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["keep", b"keep", "last_number", b"last_number", "made_by_job", b"made_by_job", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job", b"job", "keep", b"keep", "last_number", b"last_number", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

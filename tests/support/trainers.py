@@ -75,6 +75,20 @@ def waiting(name):
         time.sleep(60)
 
 
+def letters():
+    """It ends with a receive that nothing answers."""
+    tensorherd.init_process_group()
+    other, found = 1 - distributed.get_rank(), torch.zeros(3, 1)
+    awaited = [distributed.irecv(each, other) for each in found]
+    for number in range(3):
+        distributed.send(torch.tensor([10.0 * other + number]), other)
+    for each in awaited:
+        each.wait()
+    distributed.barrier()
+    distributed.irecv(torch.zeros(1), other)
+    return found.flatten().tolist()
+
+
 def under_torchrun():
     distributed.init_process_group("gloo")
     distributed.all_reduce(total := torch.tensor([distributed.get_rank() + 1]))
