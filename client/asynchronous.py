@@ -1,4 +1,4 @@
-"""The client for asyncio. Its methods are those of `Client`, awaited.
+"""The client for asyncio. Its methods are those of `Client`, awaited, but for those of a training loop, which blocks.
 
 Answers stream on the event loop itself. Everything else is rare or long, and runs `Client`'s own code on a thread.
 """
@@ -20,12 +20,15 @@ from tensorherd.client.blocking import Client, Model
 from tensorherd.client.connection import Attempts, Line, Note, methods
 from tensorherd.client.requests import Messages, ModelName, Prompt, SamplingOptions
 from tensorherd.client.results import Output
+from tensorherd.client.training.jobs import POLL_SECONDS, Jobs
 from tensorherd.client.weights import Weights
 from tensorherd.errors import Disconnected, Unavailable
 from tensorherd.specs import ClientSettings
+from tensorherd.states import ENDED_JOBS
 from tensorherd.tasks import in_thread
 from tensorherd.tokens import Token
 from tensorherd.v1.cluster_pb2 import Event, EventsRequest
+from tensorherd.v1.job_pb2 import JobStatus
 from tensorherd.wire.channels import CLIENT_KEEPALIVE
 from tensorherd.wire.status import calling
 
@@ -77,7 +80,12 @@ class AsyncClient:
     def weights(self) -> "AsyncWeights":
         return AsyncWeights(self)
 
+    @property
+    def jobs(self) -> "AsyncJobs":
+        return AsyncJobs(self)
+
     status = _awaited(Client.status)
+    remove_parameters = _awaited(Client.remove_parameters)
     undeploy = _awaited(Client.undeploy)
     identify = _awaited(Client.identify)
     create_token = _awaited(Client.create_token)
@@ -168,6 +176,25 @@ class AsyncWeights:
 
     async def _blocking(self) -> Weights:
         return (await self.client._blocking()).weights
+
+
+@dataclass(frozen=True)
+class AsyncJobs:
+    client: AsyncClient
+
+    submit = _awaited(Jobs.submit)
+    list = _awaited(Jobs.list)
+    status = _awaited(Jobs.status)
+    cancel = _awaited(Jobs.cancel)
+
+    async def wait(self, name: str) -> JobStatus:
+        """Bound it with `asyncio.timeout`."""
+        while (status := await self.status(name)).state not in ENDED_JOBS:  # noqa: ASYNC110
+            await asyncio.sleep(POLL_SECONDS)
+        return status
+
+    async def _blocking(self) -> Jobs:
+        return (await self.client._blocking()).jobs
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,7 @@ def test_state_survives_kill_9_and_no_shard_reloads(own, admin, share):
     wait_for(lambda: answers(admin))
 
 
+@pytest.mark.long
 def test_a_killed_worker_is_offline_at_once_then_failed_and_its_model_moves(own, admin, share):
     model = admin.deploy("share:llama")
     victim = own.workers[name := shards(model)[0].node]

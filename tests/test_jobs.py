@@ -1,5 +1,6 @@
 """Jobs, on real daemons."""
 
+import asyncio
 import io
 import json
 import os
@@ -18,6 +19,7 @@ import torch
 
 from tensorherd import (
     AlreadyExists,
+    AsyncClient,
     Client,
     DoesNotFit,
     InvalidRequest,
@@ -432,3 +434,12 @@ def test_two_jobs_on_one_worker_are_given_different_ports(tmp_path):
         user = User(client, tmp_path)
         jobs = [user.submit(REPORT) for _ in range(2)]
         assert len({user.reports(job, 1)[0]["MASTER_PORT"] for job in jobs}) == 2
+
+
+def test_the_async_client_submits_a_job_and_waits_for_it(cluster, tmp_path):
+    async def calls():
+        async with AsyncClient(cluster.token) as client:
+            return await client.jobs.wait(await client.jobs.submit(["sh", "-c", "exit 3"], workdir=tmp_path))
+
+    status = asyncio.run(calls())
+    assert (status.state, dict(status.exit_codes)) == ("failed", {0: 3})

@@ -1,5 +1,6 @@
 """Installed outside the checkout, it runs the main job."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -30,8 +31,7 @@ def repository(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.long)])
-def test_an_installed_copy_runs_the_demo_beside_a_users_own_modules(repository, tmp_path, origin):
+def installed_beside_a_users_own_modules(repository, tmp_path, origin):
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
     python, [site] = tmp_path / "venv/bin/python", tmp_path.glob("venv/lib/*/site-packages")
     package = f"git+file://{repository}"
@@ -44,5 +44,21 @@ def test_an_installed_copy_runs_the_demo_beside_a_users_own_modules(repository, 
     for name in ("client", "worker", "coordinator"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('a module of the user was imported')")
     assert run(python, "-c", "import tensorherd; print(tensorherd.__file__)", cwd=tmp_path).startswith(str(site))
+    return python
+
+
+def test_a_wheel_has_the_command_and_every_file_of_the_package(repository, tmp_path):
+    python = installed_beside_a_users_own_modules(repository, tmp_path, "wheel")
     assert "tensorherd 0." in run(python.with_name("tensorherd"), "--version")
+    [package] = tmp_path.glob("venv/lib/*/site-packages/tensorherd")
+    for folder, _, names in os.walk(repository / "tensorherd", followlinks=True):
+        assert {*names} <= {
+            each.name for each in (package / Path(folder).relative_to(repository / "tensorherd")).iterdir()
+        }
+
+
+@pytest.mark.long  # A new copy compiles its kernels anew.
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs_the_demo(repository, tmp_path, origin):
+    python = installed_beside_a_users_own_modules(repository, tmp_path, origin)
     assert "Paris" in run(python, shutil.copy(ROOT / "examples/demo.py", tmp_path), cwd=tmp_path)

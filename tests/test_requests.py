@@ -122,7 +122,8 @@ def test_the_async_client_does_what_the_blocking_one_does(model, cluster):
                 await client.model("awaited")
 
     asyncio.run(calls())
-    assert {name for name in vars(Client) if name[0] != "_"} == {name for name in vars(AsyncClient) if name[0] != "_"}
+    blocking, awaited = ({name for name in vars(each) if name[0] != "_"} for each in (Client, AsyncClient))
+    assert blocking == awaited | {"group", "checkpoints", "parameters"}  # These are for a training loop.
 
 
 @pytest.mark.parametrize(

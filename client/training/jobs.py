@@ -36,7 +36,7 @@ class Jobs:
     def __init__(self, client: "Client") -> None:
         self._client = client
 
-    def submit(self, command: Sequence[str], **spec: Any) -> str:
+    def submit(self, /, command: Sequence[str], **spec: Any) -> str:
         """Return its name once it is queued. The other keywords are the keys of a job's spec."""
         if isinstance(command, str):
             raise InvalidRequest('a command is a list, such as ["python", "train.py"]')

@@ -53,10 +53,12 @@ class Collector:
         self._disk.on_full = self._catch_up
 
     def stage(self, lease: str, key: bytes) -> None:
+        """A straggler of a write that has ended does not pin that write again."""
+        under_way = lease not in self._staged or lease in self._host.directory.leases
         staged = self._staged.setdefault(lease, _Staged(0))
         staged.seen_at = time.monotonic()
         staged.prefixes.add(key[:PREFIX_BYTES])
-        if staged.pin is None:
+        if staged.pin is None and under_way:
             staged.pin = contextlib.ExitStack()
             staged.pin.enter_context(self._disk.pinned(staged))
 
