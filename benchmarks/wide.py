@@ -7,7 +7,6 @@ import os
 import random
 import shutil
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -15,6 +14,7 @@ from pydoc_data.topics import topics
 from benchmarks import workload
 from benchmarks.ours import PINNED, Bench, bench
 from benchmarks.peers import transformers_decode
+from benchmarks.store import timed
 from benchmarks.workload import CORES, MODEL, prompts
 from tests.support.network import Network
 
@@ -24,12 +24,6 @@ ALONE = [{"threads": len(CORES)}]
 CUT = "0-17@worker-1,18-31@worker-2"
 """Fixed, so that each worker finds its own layers in its cache."""
 Rows = Iterator[tuple[str, str, str]]
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
 
 
 class Wide:
@@ -65,7 +59,7 @@ class Wide:
             return [" ".join(words[start : start + random.randint(least, most)]) for start in starts]
 
         def best(embed: Callable[[list[str]], object], given: list[str]) -> float:
-            return min(seconds(lambda: embed(given)) for _ in range(2 if given[1:] else 30))
+            return min(timed(lambda: embed(given)) for _ in range(2 if given[1:] else 30))
 
         one = {"1 sentence": texts(1, 12, 12)}
         many = {"500 sentences": texts(500, 5, 30), "100 paragraphs": texts(100, 100, 200)}
@@ -113,8 +107,8 @@ class Wide:
         model = f"share:{self._shared(MODEL).name}"
         with bench(share=self._scratch) as ours:
             for name in ("cold", "warm"):
-                ready = seconds(lambda: ours.client.deploy(model, name="bench", shards=CUT))
-                answer = seconds(lambda: ours.client.model("bench").generate("Once upon a time", max_tokens=1))
+                ready = timed(lambda: ours.client.deploy(model, name="bench", shards=CUT))
+                answer = timed(lambda: ours.client.model("bench").generate("Once upon a time", max_tokens=1))
                 yield f"`deploy` to the first token, {name}", f"{ready + answer:.1f} s", f"ready after {ready:.1f} s"
                 ours.client.undeploy("bench")
 

@@ -10,7 +10,7 @@ from tensorherd.v1.cluster_pb2 import ClusterStatus, DeploymentStatus
 from tensorherd.v1.inference_pb2 import Piece
 from tensorherd.v1.plan_pb2 import PlanReply
 from tensorherd.v1.store_pb2 import StoreStats
-from tensorherd.wire.messages import plain
+from tensorherd.wire.messages import joined, plain
 
 if TYPE_CHECKING:
     from tensorherd.weights.source import TensorInfo
@@ -33,12 +33,9 @@ class Output:
 
     @classmethod
     def of(cls, pieces: Iterable[Piece]) -> "Output":
-        whole, texts = Piece(), []
-        for piece in pieces:
-            whole.MergeFrom(piece)
-            texts.append(piece.text)
+        whole = joined(pieces)
         ending = (whole.finish_reason or None, whole.prompt_tokens or None, whole.version, whole.cached_tokens)
-        return cls("".join(texts), list(whole.token_ids), list(whole.logprobs) or None, *ending)
+        return cls(whole.text, list(whole.token_ids), list(whole.logprobs) or None, *ending)
 
 
 class Status:

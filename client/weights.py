@@ -80,15 +80,12 @@ class Weights:
                 raise InvalidRequest("dtype is for a state dict or a model; load the weights first")
             return self.write(spec, weights, base, progress, reuse=False)[0]
 
-        def write(source: Source) -> int:
-            if not source.tensors:
-                raise InvalidRequest("there are no tensors to publish")
-            files = self.files_for(
-                tensors.unwrapped(weights), {name: source.read_file(name) for name in source.files}, base
-            )
-            return self.write_source(spec, source, files, progress)[0]
+        tensors = with_torch("client.tensors")
 
-        return int((tensors := with_torch("client.tensors")).write_from_memory(weights, dtype, write))
+        def write(source: Source) -> int:
+            return self._write_with_files(spec, source, tensors.unwrapped(weights), base, progress, reuse=False)[0]
+
+        return int(tensors.write_from_memory(weights, dtype, write))
 
     def load(
         self,
@@ -187,10 +184,7 @@ class Weights:
     ) -> tuple[int, bool]:
         """Return the version's number, and whether it is new. With `reuse`, the newest serves if it is the same."""
         with self.open(weights) as source:
-            if not source.tensors:
-                raise InvalidRequest("there are no tensors to publish")
-            files = self.files_for(weights, {name: source.read_file(name) for name in source.files}, base)
-            return self.write_source(spec, source, files, progress, reuse=reuse)
+            return self._write_with_files(spec, source, weights, base, progress, reuse=reuse)
 
     def write_source(
         self,
@@ -230,6 +224,21 @@ class Weights:
 
     def files_for(self, weights: Any, own: dict[str, bytes], base: ModelName | None = None) -> dict[str, bytes]:
         return inheriting(own, self._inherited(weights, base))
+
+    def _write_with_files(
+        self,
+        spec: PublicationSpec,
+        source: Source,
+        weights: Any,
+        base: ModelName | None,
+        progress: Progress | None,
+        *,
+        reuse: bool,
+    ) -> tuple[int, bool]:
+        if not source.tensors:
+            raise InvalidRequest("there are no tensors to publish")
+        files = self.files_for(weights, {name: source.read_file(name) for name in source.files}, base)
+        return self.write_source(spec, source, files, progress, reuse=reuse)
 
     def _committed(self, lease: str) -> int:
         versions = (each.version for each in self._connection.call("List", Empty()).versions)

@@ -109,7 +109,7 @@ class Access:
         return dataclasses.replace(fresh := self.mint(), secret=secret[: len(fresh.secret)])
 
     def job_of(self, digest: str) -> Job | None:
-        return self._running().get(digest)
+        return None if digest in self._ledger.state.tokens else self._running().get(digest)
 
     def check_write(self, digest: str, name: str) -> None:
         """Of a set in the store."""
@@ -128,7 +128,7 @@ class Access:
         state = self._ledger.state
         if digest in state.node_secrets:
             return TokenInfo(name=state.node_secrets[digest], scope=NODE)
-        if digest not in state.tokens and (job := self.job_of(digest)):
+        if job := self.job_of(digest):
             return TokenInfo(name=job.spec.name, scope=JOB)
         if digest not in state.tokens:
             raise Unauthenticated(

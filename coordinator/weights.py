@@ -19,7 +19,7 @@ from tensorherd.specs import PublicationSpec
 from tensorherd.store.chunks import KEY_BYTES
 from tensorherd.store.manifest import MAX_PARTS
 from tensorherd.tasks import wait_for_event
-from tensorherd.training import JOB_FILES
+from tensorherd.training import JOB_FILES, MAX_NOTE_BYTES
 from tensorherd.v1.catalog_pb2 import (
     CommitRequest,
     Grant,
@@ -42,7 +42,7 @@ from tensorherd.wire.status import from_message
 DEFAULT_COPIES = 2
 MAX_VERSIONS = 10_000
 """So that the directory fits in one message."""
-GRANTED_VERSIONS, MAX_NOTE = 8, 4096
+GRANTED_VERSIONS = 8
 POLL_SECONDS = 0.2
 
 
@@ -82,8 +82,8 @@ class CatalogService:
             raise Unavailable("the lease of this write has ended")
         if not 0 < len(request.manifest) <= MAX_PARTS or any(len(key) != KEY_BYTES for key in request.manifest):
             raise InvalidRequest(f"a manifest has from 1 to {MAX_PARTS} chunks")
-        if len(request.note) > MAX_NOTE:
-            raise InvalidRequest(f"a note has at most {MAX_NOTE} characters")
+        if len(request.note) > MAX_NOTE_BYTES:
+            raise InvalidRequest(f"a note has at most {MAX_NOTE_BYTES} characters")
         spec, model = lease.writes, PinnedModel(origin=HERD + lease.writes.name, manifest=request.manifest)
         sizes = {"size": request.size, "tensors": request.tensors, "copies": spec.copies or DEFAULT_COPIES}
         lease.version = Version(id=request.lease, model=model, **sizes)  # type: ignore[arg-type]
@@ -115,8 +115,9 @@ class CatalogService:
 
     async def List(self, _: Empty, context: Context) -> VersionList:
         census, used, listed = Census(self._state, time.monotonic()), users(self._state), VersionList()
+        job = self._access.job_of(self._access.digest(Call.of(context)))
         for version in sorted(self._state.versions.values(), key=lambda each: (each.model.origin, each.created_at)):
-            if version.model.origin == HERD + JOB_FILES and self._access.job_of(self._access.digest(Call.of(context))):
+            if job and version.model.origin == HERD + JOB_FILES:
                 continue
             standing = census.standing(version)
             listed.versions.add(

@@ -230,7 +230,7 @@ class WorkerSettings(DaemonSettings):
 
     @property
     def computes(self) -> bool:
-        return self.role != ["store"] * len(self.role)
+        return {*self.role} != {"store"}
 
     @model_validator(mode="after")
     def _jobs_can_run(self) -> Self:

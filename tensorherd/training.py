@@ -11,6 +11,8 @@ from tensorherd.specs import DeploymentSpec, Names, Spec
 
 JOB_FILES, ARCHIVE = "job-files", "workdir.tar"
 """The set in the store whose versions are the jobs' working directories, and its one tensor."""
+MAX_NOTE_BYTES = 4096
+"""Of the JSON that holds a checkpoint's step and metadata."""
 HOST_RESTARTS, PROCESS_BYTES = 10, 2**29
 _NO_NUL = r"^[^\x00]*$"
 

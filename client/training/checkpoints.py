@@ -25,6 +25,7 @@ from tensorherd.client.training.saved import FORMAT, INDEX, Assembled, Saved, ow
 from tensorherd.client.upload import Upload
 from tensorherd.errors import InvalidRequest, NotFound, TensorherdError, named
 from tensorherd.specs import PublicationSpec
+from tensorherd.training import MAX_NOTE_BYTES
 from tensorherd.v1 import store_pb2
 from tensorherd.weights.names import HERD
 from tensorherd.wire.tensors import dtype_name, from_bytes
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-MAX_NOTE_BYTES = 4096
 Tensors = dict[str, torch.Tensor]
 
 
@@ -109,10 +109,9 @@ class Checkpoints:
             offsets, own = own_part(tensor)
             if owners.get(name := part_name(path, offsets)) == rank:
                 spare = buffers.pop(name, None)
-                fits = spare is not None and (spare.shape, spare.dtype) == (own.shape, own.dtype)
-                self._buffers[name] = (
-                    spare if fits and spare is not None else torch.empty(own.shape, dtype=own.dtype)
-                ).copy_(own)
+                if spare is None or (spare.shape, spare.dtype) != (own.shape, own.dtype):
+                    spare = torch.empty(own.shape, dtype=own.dtype)
+                self._buffers[name] = spare.copy_(own)
         self._saved_at, self._last = time.monotonic(), _Saving()
         self._last.set_running_or_notify_cancel()
         # It is no daemon, so a program that ends meanwhile waits for it.

@@ -39,14 +39,15 @@ class Keys:
             self.get(key, round(max(deadline - time.monotonic(), 0), 3))
 
     def set(self, key: str, value: Value) -> None:
-        self._change(KeyRequest.SET, key, value=_bytes(value))
+        self._change(KeyRequest.SET, key, value=as_bytes(value))
 
     def add(self, key: str, amount: int = 1) -> int:
         return int(self._change(KeyRequest.ADD, key, amount=amount).value)
 
     def compare_and_set(self, key: str, expected: Value | None, value: Value) -> bool:
         """Set it if it is `expected`, where None is absent, and say whether it was."""
-        return self._change(KeyRequest.COMPARE_AND_SET, key, expected=_bytes(expected), value=_bytes(value)).changed
+        old = None if expected is None else as_bytes(expected)
+        return self._change(KeyRequest.COMPARE_AND_SET, key, expected=old, value=as_bytes(value)).changed
 
     def delete(self, key: str) -> bool:
         return self._change(KeyRequest.DELETE, key).changed
@@ -70,5 +71,5 @@ class Keys:
         return reply
 
 
-def _bytes(value: Value | None) -> bytes | None:
+def as_bytes(value: Value) -> bytes:
     return value.encode() if isinstance(value, str) else value

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import distributed
 
-from tensorherd.client.training.keys import Keys
+from tensorherd.client.training.keys import Keys, as_bytes
 from tensorherd.errors import Unavailable
 
 _alive: list["Store"] = []
@@ -35,14 +35,8 @@ class Store(distributed.Store):  # type: ignore[misc, name-defined]
         """Return what it holds after that, or `expected` if it is absent. Empty stands for absent."""
         absent = key not in self._keys
         if self._keys.compare_and_set(key, None if absent and not expected else expected, desired):
-            return desired.encode() if isinstance(desired, str) else bytes(desired)
-        return (
-            self._keys.get(key)
-            if key in self._keys
-            else expected.encode()
-            if isinstance(expected, str)
-            else bytes(expected)
-        )
+            return bytes(as_bytes(desired))
+        return self._keys.get(key) if key in self._keys else bytes(as_bytes(expected))
 
     def wait(self, keys: Sequence[str], timeout: datetime.timedelta | None = None) -> None:
         with _as_torch_raises():

@@ -7,9 +7,9 @@ from aiohttp import web
 
 from tensorherd.coordinator.http.anthropic_requests import Counting, Messaging
 from tensorherd.coordinator.http.exchange import Exchange, Json, Send, event, status_of
-from tensorherd.coordinator.http.openai_choices import joined
 from tensorherd.errors import TensorherdError
 from tensorherd.v1.inference_pb2 import Piece
+from tensorherd.wire.messages import joined
 
 _KINDS = {
     400: "invalid_request_error",

@@ -1,25 +1,16 @@
 """One answer as OpenAI's API shows it, whole or piece by piece. A whole one is a stream of a single piece."""
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar
 
 from tensorherd.coordinator.http.exchange import Json
 from tensorherd.coordinator.http.openai_requests import Completion
 from tensorherd.v1.inference_pb2 import Opening, Piece, Score
+from tensorherd.wire.messages import joined
 
 LEAST_LOGPROB = -9999.0
 """JSON has no infinity."""
-
-
-def joined(pieces: Iterable[Piece]) -> Piece:
-    whole, texts, thoughts = Piece(), [], []
-    for piece in pieces:
-        whole.MergeFrom(piece)
-        texts.append(piece.text)
-        thoughts.append(piece.reasoning)
-    whole.text, whole.reasoning = "".join(texts), "".join(thoughts)
-    return whole
 
 
 def _text(score: Score) -> str:

@@ -133,3 +133,9 @@ def offers(
 def _settled(speed: float, twins: Iterable[float]) -> float:
     """Noise only ever slows a measurement, so a device is as fast as the same hardware that measured a little more."""
     return max(each for each in twins if each <= speed * NOISE)
+
+
+def cpu_room(node: Node, planned: Mapping[Place, int]) -> int | None:
+    """For jobs and parameters. A worker that serves on GPUs has no budget for its CPU."""
+    budgets = (int(each.memory_bytes * (1 - RESERVE)) for each in node.heartbeat.devices if each.name == "cpu")
+    return next((each - planned[node.record.id, "cpu"] for each in budgets), None)

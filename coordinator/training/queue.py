@@ -4,7 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from tensorherd.coordinator.planning.offers import RESERVE, Offer, offers
+from tensorherd.coordinator.planning.offers import Offer, cpu_room, offers
 from tensorherd.coordinator.planning.policies import find_placement, locality, ranked
 from tensorherd.coordinator.state import ClusterState, Job, Node
 from tensorherd.errors import InvalidRequest
@@ -37,7 +37,6 @@ class _Room:
     gpus: list[str]
     taken_cpus: int
     memory: int | None
-    """A worker that serves on GPUs has no budget for its CPU."""
 
 
 def next_start(state: ClusterState, now: float, wall: float) -> tuple[Job, list[JobPlace]] | None:
@@ -94,9 +93,8 @@ def _rooms(state: ClusterState, nodes: Sequence[Node], *, alone: bool) -> Iterat
         key = node.record.id
         own = [offer for offer in offered if offer.node_id == key]
         free = [each.device for each in own if each.kind == "cuda" and not each.shards and each.place not in gpus]
-        budgets = (int(each.memory_bytes * (1 - RESERVE)) for each in node.heartbeat.devices if each.name == "cpu")
         if own:
-            yield _Room(node, own, free, cpus[key], next((each - planned[key, "cpu"] for each in budgets), None))
+            yield _Room(node, own, free, cpus[key], cpu_room(node, planned))
 
 
 def _places(spec: JobSpec, rooms: Sequence[_Room]) -> Iterator[tuple[Offer, JobPlace]]:

@@ -1,6 +1,7 @@
 """Parameter servers: where their shards go, when they all start again from a snapshot, and the `Servers` service."""
 
 import copy
+import math
 import secrets
 import time
 from collections import Counter
@@ -11,7 +12,7 @@ from tensorherd.coordinator.access import Access
 from tensorherd.coordinator.catalog import versions_of
 from tensorherd.coordinator.faults import is_lost
 from tensorherd.coordinator.ledger import Changes, Ledger
-from tensorherd.coordinator.planning.offers import RESERVE
+from tensorherd.coordinator.planning.offers import cpu_room
 from tensorherd.coordinator.state import ClusterState, Server, shard_bytes
 from tensorherd.errors import AlreadyExists, DoesNotFit, NotFound, look_up
 from tensorherd.states import ShardState
@@ -68,10 +69,7 @@ def advance(state: ClusterState, server: Server, now: float) -> tuple[ServerReco
 def _place(state: ClusterState, server: Server, now: float) -> list[str]:
     planned, size, chosen = state.planned_bytes(), shard_bytes(server), Counter[str]()
     rooms = {
-        node.record.id: next(
-            (d.memory_bytes * (1 - RESERVE) for d in node.heartbeat.devices if d.name == "cpu"), float("inf")
-        )
-        - planned[node.record.id, "cpu"]
+        node.record.id: math.inf if (room := cpu_room(node, planned)) is None else room
         for node in state.live_nodes(now)
         if "parameters" in node.heartbeat.roles and node.heartbeat.devices and not node.is_leaving
     }

@@ -74,6 +74,7 @@ class Post:
     def __init__(self, rank: int, members: Sequence[tuple[Address, str]]) -> None:
         """Each member's address, and the name in its certificate."""
         self.rank, self.size, self._members = rank, len(members), members
+        self.others = [each % self.size for each in range(rank + 1, rank + self.size)]
         self._lines, self._incoming = dict[int, _Line](), dict[int, ssl.SSLSocket]()
         self._boxes, self._arrived = defaultdict[int, deque[Message]](deque), threading.Condition()
         self._gone, self.ended = list[int](), ""
@@ -84,7 +85,7 @@ class Post:
         serving.num_tickets = 0  # A socket that is closed with one unread would be reset, and lose what it has sent.
         threading.Thread(target=self._accept, args=(listener, serving), daemon=True).start()
         try:
-            for rank in (each % self.size for each in range(self.rank + 1, self.rank + self.size)):
+            for rank in self.others:
                 address, name = self._members[rank]
                 (connection := sockets.dial(dialling, address, name, CONNECT_SECONDS)).settimeout(None)
                 self._lines[rank] = _Line(connection)

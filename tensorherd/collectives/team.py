@@ -44,6 +44,11 @@ def _form(tensor: object) -> Any:
     return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape)] if plain else f"a {type(tensor).__name__}"  # type: ignore[attr-defined]
 
 
+def _check_dense(call: str, forms: Sequence[Any]) -> None:
+    if strange := [each for each in forms if isinstance(each, str)]:
+        raise InvalidRequest(f"{call} takes dense tensors, not {strange[0]}")
+
+
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
     """It shares the tensor's memory where it can."""
     return _bare(tensor).cpu().resolve_conj().resolve_neg().contiguous().view(-1)
@@ -71,7 +76,6 @@ class Team:
     def __init__(self, post: Post, record: GroupRecord, timeout: float) -> None:
         self._post, self._record, self.timeout = post, record, timeout
         self.rank, self.size = post.rank, post.size
-        self._others = [each % self.size for each in range(self.rank + 1, self.rank + self.size)]
         self._calls, self._residuals = itertools.count(1), Residuals()
         self._codecs = {"none": Compression("none"), "lossless": Compression(min_size=4096)}
         self._rate = record.bandwidth if record.bandwidth > 5 * SLOW_LINK else SLOW_LINK
@@ -203,9 +207,9 @@ class Team:
     def _agree(self, call: dict[str, Any], own: bytes = b"") -> tuple[int, dict[int, bytearray]]:
         """Return the call's number, and what each rank has sent with it."""
         text, number = json.dumps(call, default=repr).encode(), next(self._calls)
-        told, awaited = {self.rank: (text, bytearray(own))}, {*self._others}
+        told, awaited = {self.rank: (text, bytearray(own))}, {*self._post.others}
         with self._post.in_step():
-            self._post.send(self._others, _CALLS, len(text), text, own)
+            self._post.send(self._post.others, _CALLS, len(text), text, own)
             while awaited:
                 sender, length, body = self._post.take(_CALLS, awaited, self.timeout, only=True)
                 told[sender] = bytes(body[:length]), body[length:]
@@ -216,8 +220,7 @@ class Team:
             raise InvalidRequest(
                 f"the ranks differ in their {key}: rank 0 has {first[key]}, and rank {odd} {other.get(key)}"
             )
-        if strange := [each for each in (call.get("tensor"), *call.get("tensors", ())) if isinstance(each, str)]:
-            raise InvalidRequest(f"{call['call']} takes dense tensors, not {strange[0]}")
+        _check_dense(call["call"], [call.get("tensor"), *call.get("tensors", ())])
         return number, {rank: body for rank, (_, body) in told.items()}
 
     def _swap(self, call: dict[str, Any], sends: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
@@ -226,14 +229,13 @@ class Team:
         forms = [json.loads(told[rank]) for rank in range(self.size)]
         for each in forms:
             self._check_count(len(each))
-            if strange := [form for form in each if isinstance(form, str)]:
-                raise InvalidRequest(f"{call['call']} takes dense tensors, not {strange[0]}")
+            _check_dense(call["call"], each)
         mine = {rank: each[self.rank] for rank, each in enumerate(forms) if each[self.rank]}
         given = {id(each): each for each in sends if each is not None}
         with self._post.in_step():
             found = {rank: torch.empty(shape, dtype=getattr(torch, dtype)) for rank, (dtype, shape) in mine.items()}
             self._flow(number, "lossless").direct(
-                [([rank for rank in self._others if sends[rank] is each], _flat(each)) for each in given.values()],
+                [([rank for rank in self._post.others if sends[rank] is each], _flat(each)) for each in given.values()],
                 {rank: found[rank].view(-1) for rank in found.keys() - {self.rank}},
             )
         if (own := sends[self.rank]) is not None:

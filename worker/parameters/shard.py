@@ -20,7 +20,7 @@ from tensorherd.wire.certificates import holder_name
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.link import PURPOSE_KEY
 from tensorherd.wire.server import Call, Context, Server
-from tensorherd.wire.tensors import SLOW_LINK, batches, decode, from_bytes
+from tensorherd.wire.tensors import SLOW_LINK, batches, decode, dtype_name, from_bytes
 from tensorherd.worker.identity import IdentityFile
 from tensorherd.worker.parameters.table import Table, Tensors
 from tensorherd.worker.shard.compute import ComputeThread
@@ -92,7 +92,7 @@ class ParameterShard:
             raise NotFound(f"this shard does not have version {asked.version} any more")
         if asked.frozen != "*":
             return {asked.frozen: frozen[asked.frozen]}
-        listed = json.dumps({key: (str(each.dtype).removeprefix("torch."), each.shape) for key, each in frozen.items()})
+        listed = json.dumps({key: (dtype_name(each.dtype), each.shape) for key, each in frozen.items()})
         return {"*": from_bytes(listed.encode(), "uint8", (-1,))}
 
     def _load(self) -> Table:
