@@ -10,7 +10,7 @@ from numba.core import cgutils
 
 from tensorherd.worker.engine.kernels import vectors as v
 from tensorherd.worker.engine.kernels.panels import FLOATS, LANES
-from tensorherd.worker.engine.memory import reserve
+from tensorherd.worker.engine.recording.memory import reserve
 
 BYTES, STREAMS, CHAINS, TURNS = 3 * 2**28, 6, 12, 10**7
 

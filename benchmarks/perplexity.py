@@ -11,7 +11,7 @@ from huggingface_hub import snapshot_download
 from tensorherd.client.sources import open_path
 from tensorherd.specs import PAGE_TOKENS
 from tensorherd.v1.shard_pb2 import Segment, Step
-from tensorherd.worker.engine.batch import Limits
+from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.metadata import read_config, read_tokenizer
 from tensorherd.worker.engine.stage import Stage, choose_backend

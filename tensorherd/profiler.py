@@ -10,7 +10,7 @@ from tensorherd.v1.model_pb2 import PinnedModel
 from tensorherd.v1.shard_pb2 import TaskReport
 from tensorherd.weights.checkpoint import Layout
 from tensorherd.wire.status import to_message
-from tensorherd.worker.engine.profile import profile
+from tensorherd.worker.engine.proving.profile import profile
 
 
 def report(model: str) -> TaskReport:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tensorherd import DoesNotFit, InvalidRequest, LocalCluster, NotFound
-from tensorherd.worker.engine.quantising import quantise
+from tensorherd.worker.engine.formats.quantising import quantise
 from tests.support.cases import mostly_long
 from tests.support.command import fails, succeeds
 from tests.support.faults import install_plugins, says

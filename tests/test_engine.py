@@ -12,16 +12,17 @@ from tensorherd.v1.model_pb2 import Method
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.weights.checkpoint import Checkpoint, Layout
 from tensorherd.weights.folder import Folder
-from tensorherd.worker.engine import backend_cpu, delta_rule
-from tensorherd.worker.engine.batch import Limits
-from tensorherd.worker.engine.examples import Case, Examples
+from tensorherd.worker.engine.backends import cpu
+from tensorherd.worker.engine.backends.paging import Pager
 from tensorherd.worker.engine.flat import Flat
+from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.metadata import read_config
-from tensorherd.worker.engine.paging import Pager
+from tensorherd.worker.engine.model import delta_rule
+from tensorherd.worker.engine.model.examples import Case, Examples
+from tensorherd.worker.engine.proving.trial import generate
+from tensorherd.worker.engine.recording.tape import record
 from tensorherd.worker.engine.stage import Stage, choose_backend
-from tensorherd.worker.engine.tape import record
-from tensorherd.worker.engine.trial import generate
 from tests.support.architectures import assert_matches_transformers, profiled, stages_of
 from tests.support.models import TINY, VOCABULARY, random_prompts, tiny_model
 
@@ -94,7 +95,7 @@ def test_the_profile_counts_experts_and_recurrent_state(share):
 
 def test_recurrent_layers_run_our_kernels_and_multiply_once_for_all_sequences(share, monkeypatch):
     stages, calls = stages_of(share / "qwen3_next", profiled(share / "qwen3_next"), (0, 4)), Counter()
-    for owner, name in ((delta_rule, "_scan"), (delta_rule, "_slide"), (backend_cpu.PackedMatrix, "multiply")):
+    for owner, name in ((delta_rule, "_scan"), (delta_rule, "_slide"), (cpu.PackedMatrix, "multiply")):
         real = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, real=real, name=name: calls.update([name]) or real(*args))
     for start in range(2):
@@ -116,12 +117,12 @@ def test_a_recorder_that_runs_a_step_twice_as_cuda_does_gets_shapes_that_serve_e
         return replay
 
     monkeypatch.setattr(Flat, "_within_run", functools.partialmethod(Flat._within_run, recording=True))
-    monkeypatch.setattr(backend_cpu.CpuBackend, "recorder", lambda _: capture)
+    monkeypatch.setattr(cpu.CpuBackend, "recorder", lambda _: capture)
     assert_matches_transformers(share / "llama")
 
 
 def test_the_proof_catches_an_engine_that_ignores_the_window(share, monkeypatch):
-    monkeypatch.setattr(backend_cpu.KernelPages, "_window", property(lambda _: 0, lambda *_: None), raising=False)
+    monkeypatch.setattr(cpu.KernelPages, "_window", property(lambda _: 0, lambda *_: None), raising=False)
     method = profiled(share / "gemma3_text").method
     assert method.decoding != Method.FLAT and "differs from transformers" in method.not_flat
 

@@ -10,13 +10,14 @@ from hypothesis import strategies as st
 
 from tensorherd.specs import PAGE_TOKENS
 from tensorherd.v1.shard_pb2 import Segment, Step
-from tensorherd.worker.engine.backend import AttentionShape
-from tensorherd.worker.engine.backend_cpu import CpuBackend
-from tensorherd.worker.engine.backend_cuda import CudaBackend, TritonPages
-from tensorherd.worker.engine.backend_torch import TorchBackend
-from tensorherd.worker.engine.batch import Batch, Limits
+from tensorherd.worker.engine.backends.backend import AttentionShape
+from tensorherd.worker.engine.backends.batch import Batch
+from tensorherd.worker.engine.backends.cpu import CpuBackend
+from tensorherd.worker.engine.backends.cuda import CudaBackend, TritonPages
+from tensorherd.worker.engine.backends.portable import TorchBackend
+from tensorherd.worker.engine.formats.quantising import Form, Quantised, quantise, scale_words
 from tensorherd.worker.engine.kernels.vectors import WIDE
-from tensorherd.worker.engine.quantising import Form, Quantised, quantise, scale_words
+from tensorherd.worker.engine.limits import Limits
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 needs_triton = pytest.mark.skipif(

@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 from tensorherd import InvalidRequest
 from tensorherd.client.requests import generate_request
 from tensorherd.worker.engine.chat.transcript import Stops, Transcript
-from tensorherd.worker.engine.prompts import Prompts
+from tensorherd.worker.engine.requests.prompts import Prompts
 from tests.support.models import SMOL, hub_folder
 
 

@@ -4,8 +4,8 @@ from transformers.activations import ACT2FN
 from transformers.models.gemma3.modeling_gemma3 import Gemma3RMSNorm
 from transformers.models.llama.modeling_llama import LlamaRMSNorm, apply_rotary_pos_emb
 
-from tensorherd.worker.engine.replay import Replay, Workspace
-from tensorherd.worker.engine.tape import Kind, Unrecordable
+from tensorherd.worker.engine.recording.replay import Replay, Workspace
+from tensorherd.worker.engine.recording.tape import Kind, Unrecordable
 
 
 def replayed(function, *shapes):

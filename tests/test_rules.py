@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from tensorherd.v1.shard_pb2 import SamplerSetup
-from tensorherd.worker.engine.rules import rules_for
+from tensorherd.worker.engine.requests.rules import rules_for
 from tensorherd.worker.engine.sampler import Sampler
 from tests.support.models import tiny_model
 

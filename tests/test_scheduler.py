@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 from tensorherd.specs import PAGE_TOKENS
 from tensorherd.v1.inference_pb2 import Sampling
 from tensorherd.v1.shard_pb2 import Step
-from tensorherd.worker.engine.batch import Batch, Limits
-from tensorherd.worker.engine.scheduler import Scheduler, Sequence
+from tensorherd.worker.engine.backends.batch import Batch
+from tensorherd.worker.engine.limits import Limits
+from tensorherd.worker.engine.scheduling.scheduler import Scheduler, Sequence
 
 
 def next_token(tokens, kinds):

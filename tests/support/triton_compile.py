@@ -8,8 +8,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import mangle_type
 
-from tensorherd.worker.engine import triton_attention
-from tensorherd.worker.engine.batch import Batch, Limits
+from tensorherd.worker.engine.backends import triton_attention
+from tensorherd.worker.engine.backends.batch import Batch
+from tensorherd.worker.engine.limits import Limits
 
 SHARED_BYTES = {75: 64 * 1024, 80: 99 * 1024, 90: 227 * 1024}
 

@@ -1,4 +1,4 @@
-"""Runs consecutive layers of a transformers model on flat batches of tokens."""
+"""Runs consecutive layers of a transformers model. `stage` is the way in, and pyproject.toml orders the parts."""
 
 import os
 

@@ -10,12 +10,13 @@ import torch
 
 from tensorherd.collectives.group import Group
 from tensorherd.v1.shard_pb2 import Step
-from tensorherd.worker.engine.attention import Run, current_run
-from tensorherd.worker.engine.backend import Backend
-from tensorherd.worker.engine.batch import Batch, Limits
-from tensorherd.worker.engine.relay import Left, Relay, Tensors
-from tensorherd.worker.engine.survey import Survey, resized
-from tensorherd.worker.engine.tape import Unrecordable
+from tensorherd.worker.engine.backends.backend import Backend
+from tensorherd.worker.engine.backends.batch import Batch
+from tensorherd.worker.engine.limits import Limits
+from tensorherd.worker.engine.model.attention import Run, current_run
+from tensorherd.worker.engine.model.relay import Left, Relay, Tensors
+from tensorherd.worker.engine.model.survey import Survey, resized
+from tensorherd.worker.engine.recording.tape import Unrecordable
 
 log = logging.getLogger(__name__)
 

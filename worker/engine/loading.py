@@ -12,14 +12,14 @@ import torch
 from tensorherd.specs import QUANTISED_GROUP
 from tensorherd.weights.source import PARTS_AHEAD, Source, ahead, read_ranges
 from tensorherd.wire.codecs import Bytes
-from tensorherd.worker.engine import quantising
-from tensorherd.worker.engine.backend import ROW_BLOCK, Backend, Matrix
-from tensorherd.worker.engine.hollow import HollowModel
-from tensorherd.worker.engine.paging import Pager
-from tensorherd.worker.engine.quantising import Form, Quantised
+from tensorherd.worker.engine.backends.backend import ROW_BLOCK, Backend, Matrix
+from tensorherd.worker.engine.backends.paging import Pager
+from tensorherd.worker.engine.formats import quantising
+from tensorherd.worker.engine.formats.quantising import Form, Quantised
+from tensorherd.worker.engine.formats.stored import Span, all_rows
+from tensorherd.worker.engine.model.hollow import HollowModel
+from tensorherd.worker.engine.model.slots import Slot
 from tensorherd.worker.engine.recipes import Recipe, Recipes
-from tensorherd.worker.engine.slots import Slot
-from tensorherd.worker.engine.stored import Span, all_rows
 
 BLOCK_VALUES = 2**20
 

@@ -22,7 +22,7 @@ from transformers import __version__ as transformers_version
 from tensorherd.errors import BadData, UnsupportedModel
 from tensorherd.weights.checkpoint import VOCABULARIES, parse_json
 from tensorherd.weights.source import Source
-from tensorherd.worker.engine.compressed import schemes
+from tensorherd.worker.engine.formats.compressed import schemes
 
 
 @contextlib.contextmanager

@@ -13,12 +13,12 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from tensorherd.errors import BadData, UnsupportedModel
 from tensorherd.weights.checkpoint import ADAPTER_CONFIG
 from tensorherd.weights.source import Source, read_tensors
-from tensorherd.worker.engine.adapters import merged
-from tensorherd.worker.engine.compressed import unpacked
-from tensorherd.worker.engine.hollow import HollowModel
+from tensorherd.worker.engine.formats.adapters import merged
+from tensorherd.worker.engine.formats.compressed import unpacked
+from tensorherd.worker.engine.formats.quantising import Form
+from tensorherd.worker.engine.formats.stored import Stored, unwrapped
 from tensorherd.worker.engine.metadata import read_json
-from tensorherd.worker.engine.quantising import Form
-from tensorherd.worker.engine.stored import Stored, unwrapped
+from tensorherd.worker.engine.model.hollow import HollowModel
 
 
 @dataclass(eq=False)

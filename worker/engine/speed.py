@@ -10,7 +10,7 @@ import torch
 
 from tensorherd.errors import ConfigError
 from tensorherd.v1.node_pb2 import Device
-from tensorherd.worker.engine.quantising import Form
+from tensorherd.worker.engine.formats.quantising import Form
 from tensorherd.worker.engine.stage import choose_backend
 
 _INPUTS, _BATCH, _TRIES = 1024, 64, 9

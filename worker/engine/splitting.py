@@ -11,8 +11,8 @@ from typing import Any
 
 from tensorherd.specs import QUANTISED_GROUP
 from tensorherd.v1.model_pb2 import Share, Splitting
-from tensorherd.worker.engine.slots import Exchange, Slot
-from tensorherd.worker.engine.survey import Survey
+from tensorherd.worker.engine.model.slots import Exchange, Slot
+from tensorherd.worker.engine.model.survey import Survey
 
 LEAST_OUTPUTS = 32
 """A matrix with fewer is not worth an exchange."""

@@ -16,19 +16,19 @@ from tensorherd.v1.model_pb2 import Method, Share, Splitting
 from tensorherd.v1.shard_pb2 import Job, Passage, Segment, Step
 from tensorherd.weights.source import Source
 from tensorherd.wire.status import to_message
-from tensorherd.worker.engine.backend import Backend
-from tensorherd.worker.engine.backend_cpu import CpuBackend
-from tensorherd.worker.engine.backend_cuda import CudaBackend
-from tensorherd.worker.engine.backend_torch import TorchBackend
-from tensorherd.worker.engine.batch import Limits
-from tensorherd.worker.engine.examples import Examples
+from tensorherd.worker.engine.backends.backend import Backend
+from tensorherd.worker.engine.backends.cpu import CpuBackend
+from tensorherd.worker.engine.backends.cuda import CudaBackend
+from tensorherd.worker.engine.backends.portable import TorchBackend
 from tensorherd.worker.engine.flat import Flat
+from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping, Loader
-from tensorherd.worker.engine.passes import HIDDEN, Passes, Progress
+from tensorherd.worker.engine.model.examples import Examples
+from tensorherd.worker.engine.model.passes import HIDDEN, Passes, Progress
+from tensorherd.worker.engine.model.relay import Relay, Tensors
+from tensorherd.worker.engine.model.survey import Survey
 from tensorherd.worker.engine.pooling import Pooling
-from tensorherd.worker.engine.relay import Relay, Tensors
 from tensorherd.worker.engine.splitting import keep_share
-from tensorherd.worker.engine.survey import Survey
 
 log = logging.getLogger(__name__)
 

@@ -26,15 +26,15 @@ from tensorherd.v1.shard_pb2 import Step
 from tensorherd.wire.certificates import holder_name
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import decode, encode
-from tensorherd.worker.engine.batch import Limits
-from tensorherd.worker.engine.copies import Fetched, staged
-from tensorherd.worker.engine.examples import Examples
+from tensorherd.worker.engine.backends.copies import Fetched, staged
+from tensorherd.worker.engine.backends.paging import Pager
+from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping
-from tensorherd.worker.engine.memory import give_back
 from tensorherd.worker.engine.metadata import read_config
-from tensorherd.worker.engine.paging import Pager
-from tensorherd.worker.engine.profile import profile
-from tensorherd.worker.engine.relay import Tensors
+from tensorherd.worker.engine.model.examples import Examples
+from tensorherd.worker.engine.model.relay import Tensors
+from tensorherd.worker.engine.proving.profile import profile
+from tensorherd.worker.engine.recording.memory import give_back
 from tensorherd.worker.engine.stage import Stage, choose_backend, is_input
 from tensorherd.worker.identity import IdentityFile
 from tensorherd.worker.shard.picking import Picker

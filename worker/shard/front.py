@@ -18,11 +18,11 @@ from tensorherd.weights.names import version_name
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.status import to_message
 from tensorherd.wire.tensors import decode, encode
-from tensorherd.worker.engine.generation import Generation
-from tensorherd.worker.engine.jobs import Jobs, Task
-from tensorherd.worker.engine.relay import Tensors
+from tensorherd.worker.engine.model.relay import Tensors
+from tensorherd.worker.engine.requests.generation import Generation
+from tensorherd.worker.engine.requests.jobs import Jobs, Task
 from tensorherd.worker.engine.sampler import FAILED
-from tensorherd.worker.engine.scheduler import Scheduler, Sequence
+from tensorherd.worker.engine.scheduling.scheduler import Scheduler, Sequence
 from tensorherd.worker.engine.stage import JOB_INPUTS, inputs_prefix, prefixed
 from tensorherd.worker.shard.reader import Reader
 

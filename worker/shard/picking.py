@@ -7,7 +7,7 @@ import torch
 
 from tensorherd.v1.inference_pb2 import Score
 from tensorherd.v1.shard_pb2 import Step
-from tensorherd.worker.engine.copies import Fetched
+from tensorherd.worker.engine.backends.copies import Fetched
 from tensorherd.worker.engine.sampler import FAILED, NOT_FINITE, Sampler, score
 
 

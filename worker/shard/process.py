@@ -17,7 +17,7 @@ from tensorherd.v1.shard_pb2 import DeviceList, Task, TaskReport
 from tensorherd.weights import pickles
 from tensorherd.weights.checkpoint import Layout
 from tensorherd.wire.status import to_message
-from tensorherd.worker.engine.profile import profile
+from tensorherd.worker.engine.proving.profile import profile
 from tensorherd.worker.engine.speed import measure
 from tensorherd.worker.parameters.shard import ParameterShard
 from tensorherd.worker.pipe import Pipe

@@ -4,13 +4,13 @@ from tensorherd.errors import InvalidRequest
 from tensorherd.v1.inference_pb2 import GenerateRequest, Sampling, TokenIds
 from tensorherd.v1.model_pb2 import Method
 from tensorherd.weights.source import Source
-from tensorherd.worker.engine.examples import Examples
-from tensorherd.worker.engine.generation import Generation
-from tensorherd.worker.engine.inputs import Inputs
-from tensorherd.worker.engine.jobs import Jobs, Task, Tasks
 from tensorherd.worker.engine.metadata import read_generation_config, read_tokenizer
+from tensorherd.worker.engine.model.examples import Examples
 from tensorherd.worker.engine.pooling import Pooling
-from tensorherd.worker.engine.prompts import Prompts, Senses
+from tensorherd.worker.engine.requests.generation import Generation
+from tensorherd.worker.engine.requests.inputs import Inputs
+from tensorherd.worker.engine.requests.jobs import Jobs, Task, Tasks
+from tensorherd.worker.engine.requests.prompts import Prompts, Senses
 from tensorherd.worker.engine.stage import Stage
 
 _ONE_TOKEN = GenerateRequest(token_ids=TokenIds(ids=[0]), sampling=Sampling(max_tokens=1))

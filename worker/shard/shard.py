@@ -25,7 +25,7 @@ from tensorherd.wire.outlet import Outlet, link_name
 from tensorherd.wire.server import REFLECTION, Call, Context, Server
 from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.kernels.program import TICKS
-from tensorherd.worker.engine.scheduler import Scheduler
+from tensorherd.worker.engine.scheduling.scheduler import Scheduler
 from tensorherd.worker.identity import IdentityFile
 from tensorherd.worker.shard.compute import Compute, ComputeThread
 from tensorherd.worker.shard.front import Front

@@ -12,8 +12,8 @@ from tensorherd.worker.engine.chat.dialects import HARMONY, HERMES, PLAIN
 from tensorherd.worker.engine.chat.grammars import Constraint, Vocabulary
 from tensorherd.worker.engine.chat.replies import Form, Mode
 from tensorherd.worker.engine.chat.templates import PICTURED, Conversation, Template
-from tensorherd.worker.engine.media import decode_images, see
-from tensorherd.worker.engine.relay import Tensors
+from tensorherd.worker.engine.model.media import decode_images, see
+from tensorherd.worker.engine.model.relay import Tensors
 
 _TAIL_TOKENS = 8
 _HARMONY_FINAL = "<|channel|>final<|message|>"

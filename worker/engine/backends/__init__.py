@@ -1,0 +1,1 @@
+"""Products and the KV cache on each kind of device."""

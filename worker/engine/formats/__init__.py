@@ -1,0 +1,1 @@
+"""How weights are kept: plain, quantised, or with an adapter to merge."""
