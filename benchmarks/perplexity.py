@@ -9,7 +9,7 @@ import torch
 from huggingface_hub import snapshot_download
 
 from tensorherd.client.sources import open_path
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping

@@ -13,7 +13,8 @@ from google.protobuf.message import Message
 from tensorherd.coordinator.breakers import Breaker, Health
 from tensorherd.errors import look_up
 from tensorherd.settings import CoordinatorSettings
-from tensorherd.specs import DEFAULT_CONTEXT, DEFAULT_POSITIONS, UNBOUNDED, DeploymentSpec, PublicationSpec
+from tensorherd.sizes import DEFAULT_CONTEXT, DEFAULT_POSITIONS, UNBOUNDED
+from tensorherd.specs import DeploymentSpec, PublicationSpec
 from tensorherd.states import ENDED_JOBS, JobState, NodeState, ShardState
 from tensorherd.training import JobSpec, ServerSpec
 from tensorherd.units import Address

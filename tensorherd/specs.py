@@ -12,45 +12,17 @@ from tensorherd.cuts import Cut, check_cuts
 from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Pairs, Size, Text, from_text
 from tensorherd.retries import Backoff, Growth
 
-PAGE_TOKENS = 16
-DEFAULT_CONTEXT = 8192
-DEFAULT_POSITIONS = 1536
-"""For an encoder that states no limit: 30 s of speech, or 600 pixels square in patches of 16."""
-UNBOUNDED = 2**20
-"""The context of a model that states none. No context may be longer."""
-GATHERED_TOKENS = 2**14
-"""The most cached tokens that attention through torch copies out of their pages at once, but for one long sequence."""
-WIDENED_VALUES = 2**21
-"""The most quantised weights that a product through torch widens at once."""
-QUANTISED_GROUP = 32
-"""Neighbouring weights that share a scale."""
-DIRECT_BYTES = 2**15
-"""Up to this size, a sum is quickest if everyone sends everything to everyone."""
-
-_LOADING_KEYS = (
-    *("stages", "dtype", "nodes", "max_context", "kv_tokens", "max_batch", "max_queue", "step_tokens"),
-    *("compression", "compression_level", "compression_min_size", "quantize", "transport", "goal", "placement"),
-    *("tensor_parallel", "layers_per_shard", "shards", "cutter", "require_device", "prefer_device", "labels", "zones"),
-    *(
-        "min_memory",
-        "max_devices",
-        "max_hosts",
-        "colocate",
-        "apart",
-        "towers",
-        "prefix_cache",
-        "speculation",
-        "activations",
-    ),
-)
 CUT_KEYS = ("stages", "layers_per_shard", "shards", "cutter")
+_LOADING_KEYS = (
+    *CUT_KEYS,
+    *("tensor_parallel", "transport", "goal", "placement", "colocate", "apart", "towers"),
+    *("nodes", "zones", "labels", "require_device", "prefer_device", "min_memory", "max_devices", "max_hosts"),
+    *("max_context", "kv_tokens", "max_batch", "max_queue", "step_tokens", "prefix_cache", "speculation"),
+    *("dtype", "quantize", "activations", "compression", "compression_level", "compression_min_size"),
+)
 IDLE_SECONDS = 300
 MAX_INPUT_BYTES, MAX_OUTPUT_BYTES = 2**27, 2**29
 """Of a request with tensors or images, and of the outputs of one pass."""
-PASS_TOKENS = 1024
-"""Tokens or patches in one padded batch, unless a single input has more."""
-WINDOW_POOL = 2**14
-"""Tokens that layers with a sliding window may cache at least, so that many short sequences find room."""
 
 DeviceKind = Annotated[Literal["cpu", "cuda", "mps"], Lowercase]
 Names = Annotated[list[Name], CommaSeparated]
@@ -60,18 +32,6 @@ Shards = Annotated[
     AfterValidator(lambda shards: list(map(str, check_cuts(list(map(Cut.parse, shards)))))),
 ]
 Scope = Literal["infer", "monitor", "operator", "admin", "join"]
-
-
-def window_pages(window: int, kv_tokens: int, max_context: int, max_batch: int, step_tokens: int) -> tuple[int, int]:
-    """For layers with a sliding window: the most pages that one sequence holds, and the pages for them all."""
-    ring = -(-(window + step_tokens) // PAGE_TOKENS) + 1
-    wanted = max(-(-kv_tokens // max_context) * (ring + 1), WINDOW_POOL // PAGE_TOKENS)
-    return ring, min(-(-kv_tokens // PAGE_TOKENS), max_batch * (ring + 1), wanted)
-
-
-def sampled_rows(max_batch: int, step_tokens: int) -> int:
-    """The most tokens of a step that get logits. Even a batch of one has room for guesses."""
-    return min(max(max_batch, 16), step_tokens)
 
 
 class Spec(Declared):
@@ -106,7 +66,7 @@ def _towers(text: str) -> dict[str, dict[str, list[str]]]:
     for item in text.split(","):
         if not (match := re.fullmatch(r"(\w+):([\w-]+)=(.*)", item.strip())):
             raise ValueError(f"{item[:80]!r} is not TOWER:KEY=VALUE, such as vision:node=a")
-        key = match[2].replace("-", "_") + "s" * (match[2] in ("node", "zone", "label"))
+        key = match[2].replace("-", "_") + ("s" if match[2] in ("node", "zone", "label") else "")
         found.setdefault(match[1], {}).setdefault(key, []).append(match[3])
     return found
 
@@ -261,7 +221,8 @@ class DeploymentSpec(Spec):
 
     @model_validator(mode="after")
     def _cut_is_one(self) -> Self:
-        if (given := [key for key in CUT_KEYS if getattr(self, key)])[1:]:
+        given = [key for key in CUT_KEYS if getattr(self, key)]
+        if len(given) > 1:
             raise ValueError(f"{given[0]} and {given[1]} each make the cut; give one of them")
         for cut in self.cuts:
             if self.tensor_parallel and len(cut.places) not in (0, self.tensor_parallel):
@@ -281,12 +242,10 @@ class DeploymentSpec(Spec):
             raise ValueError(f"{min(both)} is under both colocate and apart")
         if self.name in (*self.colocate, *self.apart):
             raise ValueError("colocate and apart name other deployments; replicas avoid each other by themselves")
-        return self
-
-    @model_validator(mode="after")
-    def _weights_are_used(self) -> Self:
         if self.node_weights and self.balancing != "weighted":
             raise ValueError("node_weights needs balancing: weighted")
+        if self.kv_tokens and self.max_context and self.kv_tokens < self.max_context:
+            raise ValueError(f"kv_tokens ({self.kv_tokens}) must be at least max_context ({self.max_context})")
         return self
 
     @model_validator(mode="before")
@@ -296,12 +255,6 @@ class DeploymentSpec(Spec):
             last = re.split(r"[/:]", values["model"].partition("@")[0].rstrip("/"))[-1]
             return values | {"name": re.sub(r"[^A-Za-z0-9._-]", "-", last).lstrip("._-")[:63] or "model"}
         return values
-
-    @model_validator(mode="after")
-    def _cache_holds_a_context(self) -> Self:
-        if self.kv_tokens and self.max_context and self.kv_tokens < self.max_context:
-            raise ValueError(f"kv_tokens ({self.kv_tokens}) must be at least max_context ({self.max_context})")
-        return self
 
 
 class PublicationSpec(Spec):

@@ -8,7 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.worker.engine.backends.backend import AttentionShape
 from tensorherd.worker.engine.backends.batch import Batch

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.v1.inference_pb2 import Sampling
 from tensorherd.v1.shard_pb2 import Step
 from tensorherd.worker.engine.backends.batch import Batch

@@ -8,17 +8,17 @@ from numpy.typing import NDArray
 
 from tensorherd.coordinator.planning.offers import Offer
 from tensorherd.coordinator.state import batch_for, context_for
-from tensorherd.specs import (
+from tensorherd.sizes import (
     GATHERED_TOKENS,
     PAGE_TOKENS,
     PASS_TOKENS,
     QUANTISED_GROUP,
     UNBOUNDED,
     WIDENED_VALUES,
-    DeploymentSpec,
     sampled_rows,
     window_pages,
 )
+from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.model_pb2 import Method, ModelProfile, Unit
 
 Table = NDArray[np.float64]

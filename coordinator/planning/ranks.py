@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike
 
 from tensorherd.coordinator.planning.costs import ByUnit, Kinds, Table, spans
 from tensorherd.coordinator.planning.offers import Hop, Offer, Place, hop
-from tensorherd.specs import DIRECT_BYTES, DeploymentSpec
+from tensorherd.sizes import DIRECT_BYTES
+from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.model_pb2 import Method, Share
 from tensorherd.v1.state_pb2 import PlacedShard
 

@@ -21,7 +21,8 @@ from tensorherd.coordinator.planning.ranks import Ranks, Span, by_memory, by_spe
 from tensorherd.coordinator.planning.shapes import Group, Order, Shape
 from tensorherd.coordinator.state import context_for
 from tensorherd.errors import DoesNotFit
-from tensorherd.specs import PAGE_TOKENS, DeploymentSpec
+from tensorherd.sizes import PAGE_TOKENS
+from tensorherd.specs import DeploymentSpec
 from tensorherd.units import format_size
 from tensorherd.v1.model_pb2 import ModelProfile
 from tensorherd.v1.state_pb2 import Placement

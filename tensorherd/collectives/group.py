@@ -7,7 +7,7 @@ import torch
 
 from tensorherd.collectives.meeting import Meeting
 from tensorherd.errors import InvalidRequest
-from tensorherd.specs import DIRECT_BYTES
+from tensorherd.sizes import DIRECT_BYTES
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import decode, encode
 

@@ -17,7 +17,7 @@ import torch
 from tensorherd.collectives.group import Group, ordered_sum
 from tensorherd.collectives.meeting import Meeting
 from tensorherd.errors import ConfigError, Unavailable
-from tensorherd.specs import DIRECT_BYTES
+from tensorherd.sizes import DIRECT_BYTES
 from tensorherd.units import Address
 from tensorherd.wire import sockets
 from tensorherd.wire.certificates import Credentials, tls_context

@@ -18,7 +18,7 @@ from tensorherd.collectives.feedback import Residuals
 from tensorherd.collectives.flow import Combine, Flow, Piece, cut
 from tensorherd.collectives.post import Post
 from tensorherd.errors import InvalidRequest, suggest
-from tensorherd.specs import DIRECT_BYTES
+from tensorherd.sizes import DIRECT_BYTES
 from tensorherd.v1.group_pb2 import GroupRecord
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import SLOW_LINK, dtype_name, from_bytes, to_bytes

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tensorherd.specs import QUANTISED_GROUP
+from tensorherd.sizes import QUANTISED_GROUP
 
 
 def scales_shape(shape: Sequence[int]) -> tuple[int, ...]:

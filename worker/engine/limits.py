@@ -3,7 +3,7 @@
 import functools
 from dataclasses import dataclass
 
-from tensorherd.specs import PAGE_TOKENS, sampled_rows, window_pages
+from tensorherd.sizes import PAGE_TOKENS, sampled_rows, window_pages
 
 
 @dataclass(frozen=True)

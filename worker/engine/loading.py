@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from tensorherd.specs import QUANTISED_GROUP
+from tensorherd.sizes import QUANTISED_GROUP
 from tensorherd.weights.source import PARTS_AHEAD, Source, ahead, read_ranges
 from tensorherd.wire.codecs import Bytes
 from tensorherd.worker.engine.backends.backend import ROW_BLOCK, Backend, Matrix

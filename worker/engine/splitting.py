@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from tensorherd.specs import QUANTISED_GROUP
+from tensorherd.sizes import QUANTISED_GROUP
 from tensorherd.v1.model_pb2 import Share, Splitting
 from tensorherd.worker.engine.model.slots import Exchange, Slot
 from tensorherd.worker.engine.model.survey import Survey

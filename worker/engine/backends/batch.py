@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.worker.engine.backends.copies import staged
 from tensorherd.worker.engine.limits import Limits

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.worker.engine.backends.backend import AttentionShape, Matrix, Recorder, Take
 from tensorherd.worker.engine.backends.batch import Batch
 from tensorherd.worker.engine.formats.quantising import Form, Quantised

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.worker.engine.backends.backend import AttentionShape, Recorder
 from tensorherd.worker.engine.backends.batch import Batch

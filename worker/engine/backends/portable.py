@@ -7,7 +7,7 @@ from typing import cast
 import torch
 from torch.nn import functional
 
-from tensorherd.specs import GATHERED_TOKENS, PAGE_TOKENS, WIDENED_VALUES
+from tensorherd.sizes import GATHERED_TOKENS, PAGE_TOKENS, WIDENED_VALUES
 from tensorherd.worker.engine.backends.backend import AttentionShape, Matrix, Recorder, Routed, Take
 from tensorherd.worker.engine.backends.batch import Batch
 from tensorherd.worker.engine.formats.quantising import Form, Quantised, paired, unpaired

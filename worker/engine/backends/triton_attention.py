@@ -6,7 +6,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS
 
 PROGRAMS, MOST_PARTS = 256, 16
 """A small batch is spread over about this many programs, by splitting each token's keys into parts."""

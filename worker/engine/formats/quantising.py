@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tensorherd.specs import QUANTISED_GROUP
+from tensorherd.sizes import QUANTISED_GROUP
 from tensorherd.wire.codecs import Bytes
 from tensorherd.wire.tensors import from_bytes, to_bytes
 

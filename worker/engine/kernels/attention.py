@@ -11,7 +11,7 @@ import numba
 import torch
 from numba.core import cgutils
 
-from tensorherd.specs import PAGE_TOKENS as PAGE
+from tensorherd.sizes import PAGE_TOKENS as PAGE
 from tensorherd.worker.engine.kernels import vectors as v
 from tensorherd.worker.engine.kernels.panels import FLOATS, LANES
 from tensorherd.worker.engine.kernels.vectors import F32, I64, Instruction, Opcode, f32, floats, integers, kernel

@@ -14,7 +14,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from tensorherd.collectives.group import Group
 from tensorherd.errors import UnsupportedModel
-from tensorherd.specs import UNBOUNDED
+from tensorherd.sizes import UNBOUNDED
 from tensorherd.worker.engine.backends.backend import AttentionShape, Pages
 from tensorherd.worker.engine.backends.batch import Batch
 from tensorherd.worker.engine.model.caches import is_cache

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from transformers import __version__ as transformers_version
 
 from tensorherd.errors import BadData, TensorherdError, UnsupportedModel
-from tensorherd.specs import DEFAULT_CONTEXT
+from tensorherd.sizes import DEFAULT_CONTEXT
 from tensorherd.v1.model_pb2 import Method, ModelProfile, PinnedModel, Splitting, Unit
 from tensorherd.weights.source import Source
 from tensorherd.worker.engine.backends.cpu import packed_dtype, padded_value_size

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tensorherd.errors import InvalidRequest, TensorherdError
-from tensorherd.specs import PASS_TOKENS
+from tensorherd.sizes import PASS_TOKENS
 from tensorherd.v1.inference_pb2 import GenerateRequest, Text
 from tensorherd.v1.model_pb2 import Method
 from tensorherd.v1.shard_pb2 import Job

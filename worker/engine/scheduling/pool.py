@@ -5,7 +5,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS
 
 
 def extend_names(names: list[bytes], salt: bytes, tokens: Sequence[int]) -> None:

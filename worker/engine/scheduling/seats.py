@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorherd.specs import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.scheduling.pool import Pool, extend_names
 
