@@ -85,6 +85,8 @@ class AsyncClient:
         return AsyncJobs(self)
 
     status = _awaited(Client.status)
+    doctor = _awaited(Client.doctor)
+    failures = _awaited(Client.failures)
     remove_parameters = _awaited(Client.remove_parameters)
     undeploy = _awaited(Client.undeploy)
     identify = _awaited(Client.identify)

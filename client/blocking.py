@@ -11,7 +11,6 @@ from google.protobuf.empty_pb2 import Empty
 
 from tensorherd.backups import write_backup
 from tensorherd.client import requests
-from tensorherd.client.applying import apply
 from tensorherd.client.connection import Connection
 from tensorherd.client.deploying import Deploying, Shown, spec_of
 from tensorherd.client.planning import Described, request_plan
@@ -22,6 +21,7 @@ from tensorherd.specs import ClientSettings, PublicationSpec
 from tensorherd.tokens import Token
 from tensorherd.training import ServerSpec
 from tensorherd.v1.cluster_pb2 import Event, EventsRequest, TokenInfo
+from tensorherd.v1.diagnosis_pb2 import Failures, Finding
 from tensorherd.v1.parameters_pb2 import FindRequest
 
 if TYPE_CHECKING:
@@ -141,11 +141,24 @@ class Client:
         upload_progress: Callable[[int, int], object] | None = None,
     ) -> dict[str, str]:
         """Deploy or update what a YAML file declares. Return `created`, `updated` or `unchanged` for each name."""
+        from tensorherd.client.applying import apply
+
         return apply(self._deploying(progress, upload_progress), self.jobs, Path(file))
 
     def events(self, *, follow: bool = False) -> Generator[Event, None, None]:
         """The latest events, oldest first; with `follow`, also those to come."""
         return self.connection.resumed("Events", EventsRequest(follow=follow), requests.note_event)
+
+    def doctor(self) -> list[Finding]:
+        """Check the hosts and the ways between them. Each finding that is not `ok` has a remedy."""
+        from tensorherd.client.doctor import diagnose
+
+        return diagnose(self.connection)
+
+    def failures(self) -> Failures:
+        """The model processes that have lately failed, oldest first, each with the last lines that it wrote."""
+        found: Failures = self._call("ListFailures", Empty(), long=True)
+        return found
 
     def model(self, name: str) -> "Model":
         """One that is already deployed."""

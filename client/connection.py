@@ -1,6 +1,7 @@
 """A client's channel to the coordinator that leads, whichever that is now."""
 
 import contextlib
+import os
 import random
 import threading
 import time
@@ -9,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from tensorherd.errors import Disconnected, Unavailable
+from tensorherd.errors import Disconnected, InvalidRequest, Unavailable
 from tensorherd.retries import Backoff
 from tensorherd.specs import ClientSettings
 from tensorherd.tokens import Token
@@ -43,6 +44,14 @@ def methods(channel: Any) -> dict[str, Any]:
     return {name: method for stub in stubs for name, method in vars(stub).items()} | {"Generate": generate}
 
 
+def relocated(token: Token, addresses: str) -> Token:
+    """For a coordinator that has moved to `HOST[:PORT],...`. It must still show the CA that the token pins."""
+    try:
+        return token.also_at([Address.parse(each) for each in addresses.split(",") if each.strip()])
+    except ValueError as error:
+        raise InvalidRequest(f"the coordinator's address: {error}") from None
+
+
 class Line:
     """To one coordinator."""
 
@@ -62,7 +71,8 @@ class Line:
 
 class Connection:
     def __init__(self, token: Token, settings: ClientSettings) -> None:
-        self._token, self.timeout, self._resume_timeout = token, settings.timeout, settings.resume_timeout
+        self._token = token = relocated(token, os.environ.get("TENSORHERD_COORDINATOR", ""))
+        self.timeout, self._resume_timeout = settings.timeout, settings.resume_timeout
         self._replacing, self._closed, self._told = threading.Lock(), False, ""
         # With several addresses, a leader may be about to be chosen.
         self.line = Line(contact(token, self.timeout, patient=len(token.addresses) > 1))

@@ -51,6 +51,8 @@ NEEDS = {
     "tensorherd.v1.Cluster/Update": "operator",
     "tensorherd.v1.Cluster/Events": "monitor",
     "tensorherd.v1.Cluster/Undeploy": "operator",
+    "tensorherd.v1.Cluster/Diagnose": "operator",
+    "tensorherd.v1.Cluster/ListFailures": "operator",
     "tensorherd.v1.Catalog": "operator",
     **{f"tensorherd.v1.Catalog/{method}": TRAIN for method in ("Lease", "Commit", "List")},
     "tensorherd.v1.Groups": TRAIN,
@@ -76,10 +78,14 @@ class Access:
         self._ledger, self._join_ttl = ledger, join_ttl
         self.addresses: Sequence[Address] = ()
         """What new tokens carry."""
+        self.user_agents: dict[str, str] = {}
+        """By a worker's id: the release that it last called as, which says why one is refused."""
 
     def guard(self, call: Call) -> Callable[[], None]:
         digest = _presented(call.metadata).digest
         needed = NEEDS.get(f"{call.service}/{call.method}") or NEEDS.get(call.service, "admin")
+        if node_id := self._ledger.state.node_secrets.get(digest):
+            self.user_agents[node_id] = call.user_agent
 
         def check() -> None:
             if needed not in GRANTS[(info := self.identify(digest)).scope]:

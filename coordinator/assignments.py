@@ -75,6 +75,6 @@ def _link(
     if shard.share.ranks:
         assignment.ranks.extend(state.peer(each, shard.node) for each in stages[stage])
     if len(stages) > 1 and shard.share.rank == 0:
-        previous = stages[stage - 1][0]
-        assignment.previous.CopyFrom(Peer(id=previous.node, shard=previous.id))
+        previous = state.peer(stages[stage - 1][0])
+        assignment.previous.CopyFrom(Peer(id=previous.id, shard=previous.shard))
         assignment.next.CopyFrom(state.peer(stages[(stage + 1) % len(stages)][0], shard.node))

@@ -8,6 +8,7 @@ from tensorherd.coordinator.access import Access
 from tensorherd.coordinator.controller import Controller
 from tensorherd.coordinator.deployments import Deployments
 from tensorherd.coordinator.directory import keep_directory
+from tensorherd.coordinator.doctor import Doctor
 from tensorherd.coordinator.etcd import EtcdStorage
 from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.gate import Gate
@@ -18,6 +19,7 @@ from tensorherd.coordinator.logins import hand_out_tokens
 from tensorherd.coordinator.membership import Membership
 from tensorherd.coordinator.metrics import Metrics
 from tensorherd.coordinator.models import Models
+from tensorherd.coordinator.recall import keep_recalling
 from tensorherd.coordinator.router import Router
 from tensorherd.coordinator.services import ClusterService, InferenceService
 from tensorherd.coordinator.storage import Deposed, SqliteStorage, Storage
@@ -67,7 +69,7 @@ async def _serve(settings: CoordinatorSettings) -> None:
     """Only the leader listens for gRPC, so whoever dials all the coordinators finds it."""
     asked = COORDINATOR_PORT if settings.listen.port is None else settings.listen.port
     port = check_free(settings.listen.host, range(asked, asked + 1))
-    addresses = [Address(each.host, each.port or port) for each in settings.advertise or own_addresses(settings.listen)]
+    addresses = _addresses(settings, port)
     async with contextlib.AsyncExitStack() as stack:
         http = Http(
             settings, [each.host for each in (*addresses, *(own_addresses(settings.http) if settings.http else ()))]
@@ -80,9 +82,9 @@ async def _serve(settings: CoordinatorSettings) -> None:
             if settings.etcd:
                 log.info("standing by until etcd makes this coordinator the leader")
                 notify("READY=1")
-            await storage.campaign(addresses)
+            await storage.campaign(_addresses(settings, port))
             try:
-                await run_together(storage.hold(), _lead(settings, storage, port, addresses, http))
+                await run_together(storage.hold(), _lead(settings, storage, port, http))
             except Unavailable as error:
                 if not settings.etcd:
                     raise
@@ -90,9 +92,12 @@ async def _serve(settings: CoordinatorSettings) -> None:
                 await asyncio.sleep(0 if isinstance(error, Deposed) else settings.reconnect_interval)
 
 
-async def _lead(
-    settings: CoordinatorSettings, storage: Storage, port: int, addresses: list[Address], http: Http
-) -> None:
+def _addresses(settings: CoordinatorSettings, port: int) -> list[Address]:
+    """They may change while it runs, as under DHCP."""
+    return [Address(each.host, each.port or port) for each in settings.advertise or own_addresses(settings.listen)]
+
+
+async def _lead(settings: CoordinatorSettings, storage: Storage, port: int, http: Http) -> None:
     ledger = await Ledger.open(storage, settings)
     events, access = Events(ledger), Access(ledger, settings.join_ttl)
     workers = Workers(ledger.authority, settings)
@@ -103,7 +108,8 @@ async def _lead(
     controller = Controller(ledger, events, models, membership, router, access)
     groups, jobs = GroupService(ledger, access), JobService(ledger, events, workers, controller.planning)
     server = Server(settings, access.guard, workers.credentials, mutual=False)
-    add_ClusterServicer_to_server(ClusterService(leader, deployments, http.url), server.grpc)  # type: ignore[arg-type]
+    cluster = ClusterService(leader, deployments, Doctor(ledger, access, workers), http.url)
+    add_ClusterServicer_to_server(cluster, server.grpc)  # type: ignore[arg-type]
     add_InferenceServicer_to_server(InferenceService(gate, access), server.grpc)  # type: ignore[arg-type]
     add_CatalogServicer_to_server(CatalogService(ledger, access, models, settings), server.grpc)  # type: ignore[arg-type]
     add_GroupsServicer_to_server(groups, server.grpc)  # type: ignore[arg-type]
@@ -113,7 +119,7 @@ async def _lead(
 
     async def learn_coordinators() -> bool:
         known, listed = access.addresses, await storage.coordinators()
-        access.addresses = list(dict.fromkeys([*addresses, *listed]))[:MAX_ADDRESSES]
+        access.addresses = list(dict.fromkeys([*_addresses(settings, port), *listed]))[:MAX_ADDRESSES]
         if listed:
             membership.name_coordinators(texts := list(map(str, access.addresses)))
             server.guarded.greeting = ((COORDINATORS_KEY, ",".join(texts)),)
@@ -123,7 +129,7 @@ async def _lead(
         server.listen(settings.listen.host, range(port, port + 1))
         await server.start(*(f"tensorherd.v1.{name}" for name in SERVICES))
         log.info("the coordinator listens on %s", Address(settings.listen.host, port))
-        events.add("coordinator", f"the one at {addresses[0]} leads, in term {ledger.term}")
+        events.add("coordinator", f"the one at {access.addresses[0]} leads, in term {ledger.term}")
         await hand_out_tokens(access, settings, announce=True)
         notify("READY=1")
         while True:
@@ -138,6 +144,7 @@ async def _lead(
         await run_together(
             controller.run(),
             keep_directory(ledger, access, membership),
+            keep_recalling(ledger, access, workers),
             events.keep_saving(),
             gate.keep_saving(),
             http.lead(leader),

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping
 
 from google.protobuf.message import Message
 
+from tensorherd.coordinator.adoption import adopted, renewed
+from tensorherd.coordinator.authority import Authority
 from tensorherd.coordinator.state import ClusterState
 from tensorherd.coordinator.storage import Storage
 from tensorherd.errors import ConfigError
@@ -16,7 +18,6 @@ from tensorherd.v1.job_pb2 import JobRecord
 from tensorherd.v1.parameters_pb2 import ServerRecord
 from tensorherd.v1.state_pb2 import ClusterRecord, DeploymentRecord, NodeRecord, SetRecord, TokenRecord
 from tensorherd.v1.store_pb2 import Version
-from tensorherd.wire.certificates import Authority
 
 FORMAT = 1
 Changes = Mapping[str, Message | None]
@@ -44,7 +45,7 @@ def read_cluster(data: bytes) -> ClusterRecord:
 class Ledger:
     def __init__(self, storage: Storage, state: ClusterState, stored_events: list[Event]) -> None:
         self._storage, self.state, self.stored_events = storage, state, stored_events
-        self.term, self.authority = state.cluster.term, Authority(state.cluster.certificate, state.cluster.key)
+        self.term, self.authority = state.cluster.term, _authority(state.cluster)
         self.store_changes = 0
         """Counts the changes that may alter the store's directory."""
         self._writing = asyncio.Lock()
@@ -56,7 +57,9 @@ class Ledger:
         records = await storage.read()
         if records and "cluster" not in records:
             raise ConfigError("the state is from a restore that was cut short; run `tensorherd restore` again")
-        cluster = read_cluster(records["cluster"]) if records else _new_cluster()
+        cluster = read_cluster(records["cluster"]) if records else _new_cluster(settings)
+        if records and settings.ca_certificate:
+            cluster.chain = renewed(_authority(cluster), settings.ca_certificate).chain
         cluster.term += 1
         records["cluster"] = cluster.SerializeToString()
         await storage.write({"cluster": records["cluster"]})
@@ -113,6 +116,10 @@ def _serialised(changes: Changes) -> dict[str, bytes | None]:
     return {key: None if record is None else record.SerializeToString() for key, record in changes.items()}
 
 
-def _new_cluster() -> ClusterRecord:
-    authority = Authority.create()
-    return ClusterRecord(format=FORMAT, certificate=authority.certificate, key=authority.key)
+def _authority(cluster: ClusterRecord) -> Authority:
+    return Authority(cluster.certificate, cluster.key, cluster.chain)
+
+
+def _new_cluster(settings: CoordinatorSettings) -> ClusterRecord:
+    made = adopted(settings.ca_certificate, settings.ca_key) if settings.ca_certificate else Authority.create()
+    return ClusterRecord(format=FORMAT, certificate=made.pinned, key=made.key, chain=made.chain)

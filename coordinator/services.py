@@ -12,6 +12,7 @@ from google.protobuf.message import DecodeError
 from tensorherd.coordinator.access import GRANTS, Access, may_call
 from tensorherd.coordinator.catalog import Census
 from tensorherd.coordinator.deployments import PROGRESS_SECONDS, Deployments
+from tensorherd.coordinator.doctor import Doctor
 from tensorherd.coordinator.gate import Gate, Visit
 from tensorherd.coordinator.leader import Leader
 from tensorherd.coordinator.ledger import Changes
@@ -33,6 +34,7 @@ from tensorherd.v1.cluster_pb2 import (
     TokenInfo,
     TokenList,
 )
+from tensorherd.v1.diagnosis_pb2 import Diagnosis, Failures
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece, Slice
 from tensorherd.v1.plan_pb2 import PlanReply, PlanRequest
 from tensorherd.weights.names import describe
@@ -71,9 +73,10 @@ class InferenceService:
 
 
 class ClusterService:
-    def __init__(self, leader: Leader, deployments: Deployments, http_url: str) -> None:
+    def __init__(self, leader: Leader, deployments: Deployments, doctor: Doctor, http_url: str) -> None:
         self._ledger, self._state, self._access = leader.ledger, leader.ledger.state, leader.access
         self._leader, self._events, self._deployments, self._http_url = leader, leader.events, deployments, http_url
+        self._doctor = doctor
 
     async def Identify(self, _: Empty, context: Context) -> TokenInfo:
         return self._access.caller(Call.of(context))
@@ -107,6 +110,12 @@ class ClusterService:
 
     def Events(self, request: EventsRequest, _: Context) -> AsyncIterator[Event]:
         return self._events.since(request.after, follow=request.follow)
+
+    async def Diagnose(self, _: Empty, __: Context) -> Diagnosis:
+        return await self._doctor.diagnose()
+
+    async def ListFailures(self, _: Empty, __: Context) -> Failures:
+        return await self._doctor.failures()
 
     async def CreateToken(self, request: CreateTokenRequest, _: Context) -> CreatedToken:
         given = {field.name.removesuffix("_seconds"): value for field, value in request.ListFields()}

@@ -346,7 +346,9 @@ class ClusterState:
         return node.heartbeat.shards.get(shard.id, _PENDING) if node else _PENDING
 
     def peer(self, shard: PlacedShard, caller: str = "") -> Peer:
-        """At the address that the node `caller` has found fastest."""
+        """At the address that the node `caller` has found fastest. One that was removed is nobody."""
+        if shard.node not in self.nodes:
+            return Peer()
         address = ""
         if port := self.report(shard).port:
             beat = self.nodes[shard.node].heartbeat

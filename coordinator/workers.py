@@ -5,10 +5,12 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 import grpc
 from google.protobuf.empty_pb2 import Empty
 
+from tensorherd.coordinator.authority import Authority
 from tensorherd.coordinator.state import Node
 from tensorherd.errors import NeedsUpload, NotFound, TensorherdError
 from tensorherd.settings import CoordinatorSettings
@@ -20,9 +22,12 @@ from tensorherd.v1.node_pb2_grpc import AgentStub
 from tensorherd.v1.store_pb2 import FillProgress, FillRequest, StoreStats, Version
 from tensorherd.v1.store_pb2_grpc import StoreStub
 from tensorherd.weights.names import SHARE
-from tensorherd.wire.certificates import COORDINATOR, Authority, Credentials
+from tensorherd.wire.certificates import COORDINATOR, Credentials
 from tensorherd.wire.channels import worker_channel
 from tensorherd.wire.status import calling, unreachable
+
+if TYPE_CHECKING:
+    from tensorherd.v1.node_pb2_grpc import AgentAsyncStub
 
 LOCATING = 16
 
@@ -47,9 +52,9 @@ class Workers:
 
         async def ask(node: Node) -> None:
             try:
-                async with turns, self._channel(node) as channel:
+                async with turns, self.agent(node) as agent:
                     request, timeout = LocateRequest(model=model), self._settings.profile_timeout
-                    found.append((await AgentStub(channel).Locate(request, timeout=timeout), node))
+                    found.append((await agent.Locate(request, timeout=timeout), node))
             except TensorherdError as error:
                 errors.append(error)
 
@@ -77,8 +82,8 @@ class Workers:
         return max(found, key=lambda it: (it[1].record.name in preferred, votes[it[0].revision], -nodes.index(it[1])))
 
     async def describe(self, model: PinnedModel, node: Node) -> Version:
-        async with self._channel(node) as channel:
-            return await AgentStub(channel).Describe(model, timeout=self._settings.profile_timeout)
+        async with self.agent(node) as agent:
+            return await agent.Describe(model, timeout=self._settings.profile_timeout)
 
     async def fill(self, request: FillRequest, node: Node, show: Callable[[FillProgress], None]) -> None:
         try:
@@ -89,8 +94,8 @@ class Workers:
             raise type(error)(f"{node.record.name}: {error}") from None
 
     async def logs(self, request: LogRequest, node: Node) -> AsyncIterator[LogLines]:
-        async with self._channel(node) as channel:
-            async for lines in AgentStub(channel).Logs(request):
+        async with self.agent(node) as agent:
+            async for lines in agent.Logs(request):
                 yield lines
 
     async def survey(self, model: PinnedModel, node: Node) -> bytes:
@@ -108,12 +113,17 @@ class Workers:
         return {n.record.name: each for n, each in zip(nodes, replies, strict=True) if isinstance(each, StoreStats)}
 
     async def profile(self, model: PinnedModel, node: Node) -> ModelProfile:
-        async with self._channel(node) as channel:
-            return await AgentStub(channel).Profile(model, timeout=self._settings.profile_timeout)
+        async with self.agent(node) as agent:
+            return await agent.Profile(model, timeout=self._settings.profile_timeout)
 
     @contextlib.asynccontextmanager
-    async def _channel(self, node: Node) -> AsyncIterator[grpc.aio.Channel]:
-        address = str(Address(node.heartbeat.host, node.heartbeat.port))
+    async def agent(self, node: Node, address: str = "") -> AsyncIterator["AgentAsyncStub"]:
+        async with self._channel(node, address) as channel:
+            yield AgentStub(channel)
+
+    @contextlib.asynccontextmanager
+    async def _channel(self, node: Node, address: str = "") -> AsyncIterator[grpc.aio.Channel]:
+        address = address or str(Address(node.heartbeat.host, node.heartbeat.port))
         async with worker_channel(address, node.record.id, self.credentials(), self._settings.keepalive) as channel:
             try:
                 async with asyncio.timeout(self._settings.connect_timeout):

@@ -76,13 +76,20 @@ def _is_journal() -> bool:
     return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
 
 
-def start_logging(level: str) -> None:
-    handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(
-        _Formatter("<%(priority)d>%(message)s" if _is_journal() else "%(asctime)s %(levelname)s %(message)s")
-    )
+def start_logging(level: str, *, captured: bool = False) -> None:
+    """Whoever captures the lines adds the time, as the journal does."""
+    handler, marked = logging.StreamHandler(sys.stderr), captured or _is_journal()
+    handler.setFormatter(_Formatter("<%(priority)d>%(message)s" if marked else "%(asctime)s %(levelname)s %(message)s"))
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("tensorherd").setLevel(level.upper())
+
+
+def read_log_line(line: str) -> tuple[int, str]:
+    """The level and text of a captured line. What does not come from a logger, such as a traceback, is a warning."""
+    for level, priority in _PRIORITIES.items():
+        if line.startswith(mark := f"<{priority}>"):
+            return level, line.removeprefix(mark)
+    return logging.WARNING, line
 
 
 def notify(message: str) -> None:

@@ -71,6 +71,12 @@ class UnsupportedModel(TensorherdError):
     status = "FAILED_PRECONDITION"
 
 
+class Incompatible(TensorherdError):
+    """The caller and the daemon are of releases that cannot work together."""
+
+    status = "FAILED_PRECONDITION"
+
+
 class BadData(TensorherdError):
     """A checkpoint or a tensor frame is damaged or incomplete."""
 

@@ -29,6 +29,7 @@ from tensorherd.yamlfile import read_mapping
 COORDINATOR_PORT = 7450
 WORKER_PORT = 7451
 HTTP_PORT = 7480
+MEMBER_PORTS = range(7500, 7756)
 EVERY_DEVICE = "*"
 
 
@@ -89,6 +90,10 @@ class CoordinatorSettings(DaemonSettings):
         None, description="For HTTPS, in PEM. By default, one from the cluster's CA."
     )
     http_key: Folder | None = Field(None, description="Its key, unless that is in the same file.")
+    ca_certificate: Folder | None = Field(
+        None, description="A CA of your own, then its issuers, in PEM. By default, one is made on the first start."
+    )
+    ca_key: Folder | None = Field(None, description="Its key, unless that is in the same file. Needed only once.")
     http_keepalive: Duration = Field(10, description="The silence after which a response is sent something to skip.")
     login: bool = Field(True, description="Log this user in as admin.")
     heartbeat_interval: Duration = Field(1, description="How often workers report.")
@@ -134,6 +139,8 @@ class CoordinatorSettings(DaemonSettings):
     def _certificate_is_used(self) -> Self:
         if (self.http_key and not self.http_certificate) or (self.http_certificate and not self.http_is_tls):
             raise ValueError("http_key needs http_certificate, and that needs http with TLS")
+        if self.ca_key and not self.ca_certificate:
+            raise ValueError("ca_key needs ca_certificate")
         return self
 
     @model_validator(mode="after")
@@ -156,6 +163,9 @@ class WorkerSettings(DaemonSettings):
     name: Name | None = Field(None, description="Unique in the cluster, and fixed on joining. By default, the host's.")
     listen: Endpoint = Field(
         Address("0.0.0.0"), description="Without a port, the first free one from 7451. Port 0 picks any free ones."
+    )
+    coordinator: Annotated[list[Endpoint], CommaSeparated] = Field(
+        default_factory=list, max_length=8, description="Where else to look for it, besides the token's addresses."
     )
     ports: int = Field(24, ge=2, le=1000, description="The length of the port range: one for the agent and each shard.")
     advertise: Annotated[list[Endpoint], CommaSeparated] = Field(

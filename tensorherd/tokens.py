@@ -35,8 +35,9 @@ class Token:
         return hashlib.sha256(self.secret).hexdigest()
 
     def also_at(self, addresses: Iterable[Address]) -> "Token":
-        """With more addresses. If there are too many, the oldest go."""
-        if not (fresh := tuple(addresses)) or {*fresh} <= {*self.addresses}:
+        """With more addresses, by default on the same port. If there are too many, the oldest go."""
+        fresh = [Address(each.host, each.port or self.addresses[0].port) for each in addresses]
+        if {*fresh} <= {*self.addresses}:
             return self
         return replace(self, addresses=tuple(dict.fromkeys((*fresh, *self.addresses)))[:MAX_ADDRESSES])
 

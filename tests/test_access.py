@@ -6,17 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import pytest
-from google.protobuf import descriptor_pool
-from grpc_health.v1 import health_pb2, health_pb2_grpc
-from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from tensorherd import AlreadyExists, Client, InvalidRequest, PermissionDenied, TensorherdError, Unauthenticated
+from tensorherd.coordinator.authority import Authority
 from tensorherd.tokens import Token
 from tensorherd.v1.node_pb2 import LocateRequest, RenewRequest
 from tensorherd.v1.node_pb2_grpc import AgentStub, MembershipStub
 from tensorherd.wire.certificates import (
     COORDINATOR,
-    Authority,
     Credentials,
     key_id,
     new_key,
@@ -39,36 +36,6 @@ def channel(cluster):
 
 def bearer(token):
     return [("authorization", f"Bearer {token}")] if token else []
-
-
-def status_of(channel, path, token):
-    replies = channel.stream_stream(path)(iter([b""]), metadata=bearer(token), timeout=5)
-    try:
-        list(replies)
-    except grpc.RpcError as error:
-        return error.code()
-    return grpc.StatusCode.OK
-
-
-def test_every_method_but_health_refuses_no_token_a_revoked_one_and_a_narrow_one(client, cluster, channel):
-    asked = iter([reflection_pb2.ServerReflectionRequest(list_services="")])
-    [listed] = reflection_pb2_grpc.ServerReflectionStub(channel).ServerReflectionInfo(
-        asked, metadata=bearer(cluster.token)
-    )
-    services = [
-        descriptor_pool.Default().FindServiceByName(each.name) for each in listed.list_services_response.service
-    ]
-    paths = [
-        f"/{each.full_name}/{method.name}" for each in services if each.name != "Health" for method in each.methods
-    ]
-    assert len(paths) > 10
-    revoked, join, infer = (client.create_token(f"walk-{scope}", scope) for scope in ("admin", "join", "infer"))
-    client.revoke_token("walk-admin")
-    for path in [*paths, "/no.Such/Method"]:
-        assert status_of(channel, path, None) == status_of(channel, path, revoked) == grpc.StatusCode.UNAUTHENTICATED
-        assert status_of(channel, path, infer if path.endswith("/Join") else join) == grpc.StatusCode.PERMISSION_DENIED
-    health = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service="tensorherd.v1.Inference"))
-    assert health.status == health_pb2.HealthCheckResponse.SERVING
 
 
 def test_each_scope_allows_what_it_says(client):

@@ -24,8 +24,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoTokenizer
 
 from tensorherd import Client, ConfigError, InvalidRequest, LocalCluster, Overloaded, PermissionDenied
+from tensorherd.coordinator.authority import Authority
 from tensorherd.coordinator.http.bodies import MAX_BODY_BYTES, MAX_VALUES
-from tensorherd.wire.certificates import Authority
 from tests.support.command import succeeds
 from tests.support.models import SMOL, greedy, hub_folder, random_prompts, reference_model
 from tests.support.processes import shard_processes

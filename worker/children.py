@@ -18,16 +18,25 @@ from tensorherd.settings import WorkerSettings
 from tensorherd.v1.node_pb2 import Peer
 from tensorherd.v1.shard_pb2 import Task, TaskReport
 from tensorherd.wire.status import from_message
+from tensorherd.worker.output import SEE_LOGS, Output, Postmortems
 from tensorherd.worker.pipe import Pipe
 
+STACKS_SECONDS = 0.1
 
-def _enter(end: socket.socket, settings: WorkerSettings) -> None:
-    importlib.import_module("tensorherd.worker.shard.process").main(end, settings)
+
+def _enter(*arguments: object) -> None:
+    importlib.import_module("tensorherd.worker.shard.process").main(*arguments)
 
 
 class Child:
-    def __init__(self, process: BaseProcess, pipe: Pipe) -> None:
-        self._process, self._pipe = process, pipe
+    def __init__(self, process: BaseProcess, pipe: Pipe, output: Output) -> None:
+        self._process, self._pipe, self.output = process, pipe, output
+
+    async def show_stacks(self) -> None:
+        """Have it print where each of its threads stands."""
+        if self._process.pid and self._process.is_alive():
+            os.kill(self._process.pid, signal.SIGUSR1)
+            await asyncio.sleep(STACKS_SECONDS)
 
     def tell(self, task: Task) -> None:
         self._pipe.send(task)
@@ -39,7 +48,7 @@ class Child:
             code = await self._exit_code()
             how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"exited with status {code}"
             cause = ", perhaps for lack of memory" * (code == -signal.SIGKILL)
-            raise TensorherdError(f"the process that runs the model {how}{cause}")
+            raise TensorherdError(f"the process that runs the model {how}{cause}{SEE_LOGS}")
         if report.HasField("error"):
             raise from_message(report.error)
         return report
@@ -62,6 +71,7 @@ class Children:
         self._settings = settings.model_copy(update={"join": None})
         self.agent = Peer()
         """Where children read models."""
+        self.postmortems = Postmortems()
         self.asking = 0
         """Children at work on a task that is no shard."""
         for name in [name for name in os.environ if name.startswith("TENSORHERD_")]:
@@ -74,30 +84,35 @@ class Children:
         self._context.set_forkserver_preload(["tensorherd.worker.shard.warm"])
 
     async def start(self, task: Task) -> Child:
-        ours, theirs = socket.socketpair()
-        pipe = await Pipe.over(ours)
-        process = self._context.Process(target=_enter, args=(theirs, self._settings), daemon=True)  # type: ignore[attr-defined]
+        (ours, theirs), (heard, spoken) = socket.socketpair(), socket.socketpair()
+        output, pipe = Output(heard), await Pipe.over(ours)
+        process = self._context.Process(target=_enter, args=(theirs, spoken, self._settings), daemon=True)  # type: ignore[attr-defined]
         try:
-            await asyncio.to_thread(_start, process, theirs)
+            await asyncio.to_thread(_start, process, theirs, spoken)
         except BaseException:
             pipe.close()
             raise
         task.agent.CopyFrom(self.agent)
         pipe.send(task)
-        return Child(process, pipe)
+        return Child(process, pipe, output)
 
     async def ask(self, task: Task) -> TaskReport:
         child = await self.start(task)
         self.asking += 1
         try:
             return await child.report()
+        except TensorherdError as error:
+            self.postmortems.add(
+                task.profile.origin or task.describe.origin, "the check before placing", error, child.output
+            )
+            raise
         finally:
             self.asking -= 1
             await child.stop()
 
 
-def _start(process: BaseProcess, theirs: socket.socket) -> None:
-    with theirs:
+def _start(process: BaseProcess, theirs: socket.socket, spoken: socket.socket) -> None:
+    with theirs, spoken:
         try:
             process.start()
         except (OSError, EOFError) as error:

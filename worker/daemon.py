@@ -9,17 +9,19 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 import psutil
+from google.protobuf.empty_pb2 import Empty
 
 from tensorherd.daemon import notify, run_daemon
 from tensorherd.errors import ConfigError, PermissionDenied, TensorherdError
 from tensorherd.settings import EVERY_DEVICE, WorkerSettings
 from tensorherd.tasks import in_thread, run_together
 from tensorherd.units import Address
+from tensorherd.v1.diagnosis_pb2 import Failures, HostReport, Reached, ReachRequest
 from tensorherd.v1.job_pb2 import LogLines, LogRequest
 from tensorherd.v1.link_pb2 import Frame, Receipt
 from tensorherd.v1.link_pb2_grpc import add_LinkServicer_to_server
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
-from tensorherd.v1.node_pb2 import Assignment, Device, Heartbeat, LocateRequest, Paths, Peer
+from tensorherd.v1.node_pb2 import Assignment, Device, Heartbeat, LocateRequest, Paths, Peer, RecallRequest
 from tensorherd.v1.node_pb2_grpc import add_AgentServicer_to_server
 from tensorherd.v1.shard_pb2 import DeviceList, Task
 from tensorherd.v1.store_pb2 import Holdings, Version
@@ -28,6 +30,7 @@ from tensorherd.weights.checkpoint import Layout, is_pickled
 from tensorherd.wire.certificates import COORDINATOR, holder_name
 from tensorherd.wire.link import receive
 from tensorherd.wire.server import Call, Context, Server, check_free
+from tensorherd.worker.checkup import Checkup, reach
 from tensorherd.worker.children import Children
 from tensorherd.worker.hardware import SAMPLES, Hardware, disk_bandwidth, usable_cores
 from tensorherd.worker.jobs.folders import job_user
@@ -69,6 +72,7 @@ class Agent:
     def __init__(self, settings: WorkerSettings) -> None:
         self._settings = settings
         self._membership, self._children = Membership(settings), Children(settings)
+        self._checkup = Checkup(settings)
         self._assignments: asyncio.Queue[Assignment] = asyncio.Queue()
         self._hardware: Hardware | None = None
         self._port, self._disk_bandwidth = 0, 0.0
@@ -106,6 +110,7 @@ class Agent:
         finally:
             self._prober.follow([])
             self._keeper.close()
+            self._checkup.close()
             self._library.host.peers.update([])
             await asyncio.gather(self._shards.close(), self._jobs.close())
             await server.stop()
@@ -141,6 +146,19 @@ class Agent:
 
     def Logs(self, request: LogRequest, _: Context) -> AsyncIterator[LogLines]:
         return self._jobs.logs(request)
+
+    async def ListFailures(self, _: Empty, __: Context) -> Failures:
+        return self._children.postmortems.listed()
+
+    async def Examine(self, _: Empty, __: Context) -> HostReport:
+        return await self._checkup.report()
+
+    async def Reach(self, request: ReachRequest, _: Context) -> Reached:
+        return await reach(request, self._library.host.peers.by_id)
+
+    async def Recall(self, request: RecallRequest, _: Context) -> Empty:
+        self._membership.recall(list(map(Address.parse, request.coordinators)))
+        return Empty()
 
     def Open(self, frames: AsyncIterator[Frame], _: Context) -> AsyncIterator[Receipt]:
         return receive((frame async for frame in frames if frame.filler), lambda _: None)

@@ -62,7 +62,8 @@ class Membership:
         name = self._settings.name or re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname())[:63]
         identity = Identity(name=name, key=known.key if known else new_key())
         self.identity.write(identity)
-        async with self._connected(Token.given(self._settings.join), patient=False) as (stub, reached):
+        token = Token.given(self._settings.join).also_at(self._settings.coordinator)
+        async with self._connected(token, patient=False) as (stub, reached):
             request = JoinRequest(name=name, signing_request=signing_request(identity.key))
             reply = await stub.Join(request, metadata=reached.metadata, timeout=self._settings.connect_timeout)
         identity.token = Token(reached.token.addresses, reached.token.pin, Token.parse(reply.token).secret).encode()
@@ -80,7 +81,7 @@ class Membership:
                     await self._renew_if_due(stub, reached)
                     stream, last_problem = Stream(stub.Attach(metadata=reached.metadata), "the coordinator"), ""
                     beating = self._beat(stream, describe, self._own_hosts(reached))
-                    await run_together(self._follow(stream, obey), beating, self._keep_renewing(stub, reached))
+                    await run_together(self._follow(stream, obey, reached), beating, self._keep_renewing(stub, reached))
             except AlreadyExists:
                 raise
             except TensorherdError as error:
@@ -93,6 +94,13 @@ class Membership:
                     log.warning("%s; trying again", last_problem := str(error))
                 if not lost:
                     await asyncio.sleep(self._settings.reconnect_interval)
+
+    def recall(self, addresses: list[Address]) -> None:
+        """A restored copy of the coordinator must not draw a worker away from the one that still serves it."""
+        if self.attached:
+            log.warning("a coordinator at %s calls for this worker, which stays with its own", addresses[0])
+        else:
+            self._learn(addresses)
 
     def _own_hosts(self, reached: Contact) -> list[str]:
         """First the one for the coordinator."""
@@ -111,11 +119,17 @@ class Membership:
             if given.pin != own.pin:
                 raise ConfigError(f"{where} belongs to another cluster than this token; give it another --dir")
             self._learn(given.addresses)
+        self._learn(self._settings.coordinator)
 
     def _learn(self, addresses: Iterable[Address]) -> None:
         identity = self.identity.read()
         if (token := Token.parse(identity.token).also_at(addresses).encode()) != identity.token:
             identity.token = token
+            self.identity.write(identity)
+
+    def _trust(self, authority: bytes) -> None:
+        if (identity := self.identity.read()).authority != authority:
+            identity.authority = authority
             self.identity.write(identity)
 
     @contextlib.asynccontextmanager
@@ -138,7 +152,7 @@ class Membership:
             await stream.write(heartbeat)
             await wait_for_event(self.changed, self._interval)
 
-    async def _follow(self, stream: Stream, obey: Callable[[Assignment], None]) -> None:
+    async def _follow(self, stream: Stream, obey: Callable[[Assignment], None], reached: Contact) -> None:
         while True:
             assignment: Assignment = await stream.read()
             if not is_current(assignment.epoch, self._epoch):
@@ -146,6 +160,8 @@ class Membership:
             if assignment.coordinators != self._coordinators:
                 self._coordinators = list(assignment.coordinators)
                 self._learn(map(Address.parse, self._coordinators))
+            if not self.attached:  # Only now has gRPC proved a renewed CA.
+                self._trust(reached.authority)
             self.attached = True
             if self._interval != assignment.heartbeat_seconds:
                 self.changed.set()

@@ -15,6 +15,7 @@ from tensorherd.v1.node_pb2 import ShardAssignment, ShardReport
 from tensorherd.v1.shard_pb2 import Task
 from tensorherd.wire.status import to_message
 from tensorherd.worker.children import Child, Children
+from tensorherd.worker.output import SEE_LOGS
 
 log = logging.getLogger(__name__)
 
@@ -101,8 +102,10 @@ class Shards:
             try:
                 shard.child = await self._children.start(Task(shard=shard.assignment))
                 shard.child.tell(Task(shard=shard.assignment))  # It may have changed meanwhile.
-                await run_together(self._listen(shard, shard.child), self._watch(shard))
+                await run_together(self._listen(shard, shard.child), self._watch(shard, shard.child))
             except TensorherdError as error:
+                name, output = str(shard.assignment.spec["name"]), shard.child.output if shard.child else None
+                self._children.postmortems.add(name, str(shard), error, output)
                 if not shard.report.progress.seconds:
                     self._tally.add_load(0, succeeded=False)
                 shard.crashes, shard.failed_starts = shard.crashes + 1, shard.failed_starts + 1
@@ -127,7 +130,7 @@ class Shards:
                 shard.failed_starts = 0
             self._take_report(shard, report)
 
-    async def _watch(self, shard: _Shard) -> None:
+    async def _watch(self, shard: _Shard, child: Child) -> None:
         """A stall is the fault of the stage that holds the step. Sleeps are counted, as the host may freeze."""
         shard.quiet = 0
         while True:
@@ -135,7 +138,9 @@ class Shards:
             shard.quiet += WATCH_SECONDS
             patience = self._settings.stall_timeout * (1 if shard.report.loaded else LOADING_PATIENCE)
             if shard.quiet > patience + shard.assignment.quiet_seconds:
-                raise TensorherdError(f"the process that runs the model made no progress for {shard.quiet:.0f} s")
+                stall = f"the process that runs the model made no progress for {shard.quiet:.0f} s"
+                await child.show_stacks()
+                raise TensorherdError(stall + SEE_LOGS)
 
     def _take_report(self, shard: _Shard, report: ShardReport) -> None:
         report.crashes, report.failed_starts = shard.crashes, shard.failed_starts

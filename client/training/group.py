@@ -8,11 +8,10 @@ from tensorherd.client.connection import Connection
 from tensorherd.client.training.attending import Attending, own_host
 from tensorherd.collectives.post import Post
 from tensorherd.collectives.team import Team
+from tensorherd.settings import MEMBER_PORTS
 from tensorherd.units import Address
 from tensorherd.wire.certificates import holder_name
 from tensorherd.wire.server import bind_free
-
-MEMBER_PORTS = range(7500, 7756)
 
 
 class Group(Team):

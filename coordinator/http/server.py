@@ -50,8 +50,7 @@ class Http:
         self._tasks: set[asyncio.Task[object]] = set()
         self.url = ""
 
-    @contextlib.asynccontextmanager
-    async def listening(self, address: Address) -> AsyncIterator[None]:
+    def application(self) -> web.Application:
         application = web.Application()
         application.add_routes([web.get("/healthz", _healthy), web.get("/readyz", self._ready), *watching.pages()])
         application.add_routes(
@@ -61,13 +60,17 @@ class Http:
             [web.options("/v1/{_:.*}", _preflight), web.route("*", "/{_:.*}", self._guarded("", _missing))]
         )
         application.on_response_prepare.append(_mark)
+        return application
+
+    @contextlib.asynccontextmanager
+    async def listening(self, address: Address) -> AsyncIterator[None]:
         quick = {
             "handler_cancellation": True,
             "shutdown_timeout": 0.5,
             "keepalive_timeout": 75,
             "auto_decompress": False,
         }
-        await (runner := web.AppRunner(application, access_log=None, logger=_silent, **quick)).setup()  # type: ignore[arg-type]
+        await (runner := web.AppRunner(self.application(), access_log=None, logger=_silent, **quick)).setup()  # type: ignore[arg-type]
         try:
             port = await _bind(runner, address, self._tls.context if self._tls else None)
             host = self._hosts[0] if address.is_wildcard else address.host

@@ -6,9 +6,10 @@ import socket
 import ssl
 from collections.abc import Sequence
 
+from tensorherd.coordinator.authority import Authority
 from tensorherd.errors import ConfigError
 from tensorherd.settings import CoordinatorSettings
-from tensorherd.wire.certificates import Authority, load_credentials
+from tensorherd.wire.certificates import load_credentials
 
 log = logging.getLogger(__name__)
 

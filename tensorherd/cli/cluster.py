@@ -12,6 +12,7 @@ import typer
 from tensorherd.cli.display import connect, layers_cell, print_json, printable, table
 from tensorherd.cli.flags import Json
 from tensorherd.cli.jobs import jobs_table
+from tensorherd.cli.names import WorkerName
 from tensorherd.units import format_size
 
 if TYPE_CHECKING:
@@ -20,6 +21,8 @@ if TYPE_CHECKING:
 
 app, nodes = typer.Typer(), typer.Typer(no_args_is_help=True, help="Manage workers.")
 app.add_typer(nodes, name="node")
+_NODE_HEADINGS = "NODE,STATE,ADDRESS,DEVICE,PLANNED,BUDGET,SPEED,LOAD,ROLES,ZONE,LABELS"
+_SHARD_HEADINGS = "DEPLOYMENT,STATE,REPLICA,REQUESTS,KV USED,NODE,DEVICE,LAYERS,SHARD,MEMORY"
 
 
 @app.command()
@@ -55,62 +58,57 @@ def events(
 
 
 @app.command()
-def backup(file: Path) -> None:
-    """Write the coordinator's state to a new FILE. It holds the CA's key, so keep it as safe as an admin token."""
+def backup(file: Annotated[Path, typer.Argument(help="One that does not exist yet.")]) -> None:
+    """Write the coordinator's state to a file.
+
+    It holds the CA's key, so keep it as safe as an admin token.
+    """
     connect().backup(file)
     print(printable(f"Wrote {file}."))
 
 
+@nodes.command("list")
+def list_nodes(as_json: Json = False) -> None:
+    """List the workers and their devices."""
+    now = connect().status()
+    print_json(now.to_dict()["nodes"]) if as_json else print(_nodes_table(now))
+
+
 @nodes.command()
-def drain(name: str) -> None:
-    """Give a worker no new work, and wait until its shards, and any only copy of a chunk, have moved."""
+def drain(name: WorkerName) -> None:
+    """Give a worker no new work, and move what it has.
+
+    It waits until the worker's shards, and any only copy of a chunk, have moved.
+    """
     connect().drain_node(name)
     print(f"Drained {name}.")
 
 
 @nodes.command()
-def resume(name: str) -> None:
+def resume(name: WorkerName) -> None:
     """Let a worker that was drained take work again."""
     connect().resume_node(name)
     print(f"Resumed {name}.")
 
 
 @nodes.command()
-def remove(name: str) -> None:
-    """Take a worker out of the cluster for good, which frees its name. Its shards are placed elsewhere."""
+def remove(name: WorkerName) -> None:
+    """Take a worker out of the cluster for good.
+
+    Its name is free again, and its shards are placed elsewhere. Drain it first, or its only copies of chunks are lost.
+    """
     connect().remove_node(name)
     print(f"Removed {name}.")
 
 
+def _nodes_table(now: "Status") -> str:
+    return table(_NODE_HEADINGS.split(","), list(_node_rows(now))) if now.nodes else "No workers to show."
+
+
 def describe(now: "Status") -> str:
-    node_headings = (
-        "NODE",
-        "STATE",
-        "ADDRESS",
-        "DEVICE",
-        "PLANNED",
-        "BUDGET",
-        "SPEED",
-        "LOAD",
-        "ROLES",
-        "ZONE",
-        "LABELS",
-    )
-    shard_headings = (
-        "DEPLOYMENT",
-        "STATE",
-        "REPLICA",
-        "REQUESTS",
-        "KV USED",
-        "NODE",
-        "DEVICE",
-        "LAYERS",
-        "SHARD",
-        "MEMORY",
-    )
     parts = [
-        table(node_headings, list(_node_rows(now))) if now.nodes else "No workers to show.",
-        table(shard_headings, list(_shard_rows(now))) if now.deployments else "Nothing is deployed.",
+        _nodes_table(now),
+        table(_SHARD_HEADINGS.split(","), list(_shard_rows(now))) if now.deployments else "Nothing is deployed.",
         *(printable(f"{each.name}: {each.reason}") for each in now.deployments if each.reason),
         *([jobs_table(active)] if (active := [each for each in now.jobs if not each.ended_at]) else []),
         *(f"{each.name} is limited by {each.limit}." for each in now.deployments if each.limit),

@@ -10,12 +10,13 @@ from typing import Annotated, Any
 
 import typer
 
+from tensorherd.cli.display import save_login
 from tensorherd.cli.flags import flags_of
 from tensorherd.errors import ConfigError
 from tensorherd.settings import HTTP_PORT, CoordinatorSettings, WorkerSettings, state_home
 
 app = typer.Typer()
-_UPS_OWN = ("dir", "name", "join", "listen", "advertise")
+_UPS_OWN = ("dir", "name", "join", "listen", "advertise", "coordinator")
 """The variables that `up` does not pass on, since each of its daemons needs its own value."""
 _STORAGE = "dir$|etcd|cluster_key$"
 Config = Annotated[Path | None, typer.Option(help="A YAML file with the same keys as the flags.")]
@@ -33,8 +34,13 @@ def coordinator(config: Config = None, **flags: Any) -> None:
 
 @app.command()
 @flags_of(CoordinatorSettings, without=[key for key in CoordinatorSettings.model_fields if not re.match(_STORAGE, key)])
-def restore(file: Path, config: Config = None, **flags: Any) -> None:
-    """Fill a coordinator's empty directory, or an empty etcd, from a backup. Then start the coordinator."""
+def restore(
+    file: Annotated[Path, typer.Argument(help="From `tensorherd backup`.")], config: Config = None, **flags: Any
+) -> None:
+    """Fill an empty directory or etcd from a backup.
+
+    Stop the old coordinator first, and start the new one afterwards.
+    """
     settings = CoordinatorSettings.load(flags, config, os.environ)
     from tensorherd.coordinator.restoring import restore
 
@@ -59,9 +65,12 @@ def up(
     share: Annotated[Path | None, typer.Option(help="A directory whose folders can be deployed as share:NAME.")] = None,
     memory: Annotated[str | None, typer.Option(help="Each worker's budget.")] = None,
 ) -> None:
-    """Run a coordinator and workers on this machine until Ctrl-C, and log in to them. TENSORHERD_* variables apply."""
+    """Run a whole cluster on this machine, until Ctrl-C.
+
+    It logs this user in. The TENSORHERD_* variables of both daemons apply.
+    """
     from tensorherd.local import LocalCluster
-    from tensorherd.tokens import Token, log_in
+    from tensorherd.tokens import Token
     from tensorherd.wire.server import check_free
 
     for number in (signal.SIGINT, signal.SIGTERM):  # A shell starts background jobs with the first ignored.
@@ -78,8 +87,7 @@ def up(
         contextlib.suppress(KeyboardInterrupt),
         LocalCluster(workers, dir=dir or state_home("up"), coordinator=coordinating, **settings | flags) as local,
     ):
-        if kept := log_in(Token.parse(local.token)):
-            print(f"Your login to another cluster was moved to {kept}.")
+        save_login(Token.parse(local.token))
         if url := local.url:
             print(f"The APIs and the dashboard are at {url}")
         print(f"Ready, with logs in {local.dir}. In another terminal: tensorherd deploy MODEL", flush=True)

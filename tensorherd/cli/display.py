@@ -8,12 +8,20 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from tensorherd.client.blocking import Client
+    from tensorherd.tokens import Token
 
 
 def connect() -> "Client":
     from tensorherd.client.blocking import Client
 
     return Client(disk=os.environ.get("TENSORHERD_CLIENT_DISK") or None)
+
+
+def save_login(token: "Token") -> None:
+    from tensorherd.tokens import log_in
+
+    if kept := log_in(token):
+        print(f"Your login to another cluster was moved to {kept}.")
 
 
 def printable(text: str) -> str:

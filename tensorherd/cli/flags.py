@@ -13,6 +13,8 @@ from tensorherd.fields import Declared
 Command = Callable[..., None]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 _FLAG_NAMES = {"nodes": "node", "shards": "shard", "zones": "zone", "labels": "label", "towers": "tower"}
+_WITH_COMMAS = ("env",)
+"""Their values may hold commas. For other flags, `--flag a,b` means `--flag a --flag b`."""
 
 
 def flag_name(key: str, declared: type[Declared]) -> str:
@@ -44,7 +46,7 @@ def flags_of(declared: type[Declared], *, without: Collection[str] = ()) -> Call
             lists = {
                 key: ",".join(value)
                 for key, value in given.items()
-                if value and isinstance(value, list) and key != "env"
+                if value and isinstance(value, list) and key not in _WITH_COMMAS
             }
             command(**values, **{key: value for key, value in (given | lists).items() if value not in (None, [])})
 
@@ -62,9 +64,26 @@ def _parameter(key: str, declared: type[Declared]) -> inspect.Parameter:
     if field.annotation is bool:
         flag, kind = f"{flag}/--no-{flag[2:]}", bool
     default = shown_default(field)
+    notes = [
+        field.description,
+        *[f"Default: {default}."] * bool(default),
+        *["It may be repeated."] * _is_repeated(field),
+    ]
+    choices = _choices(field.annotation)
     option = typer.Option(
-        flag, help=f"{field.description}{f' Default: {default}.' * bool(default)}", show_default=False
+        flag,
+        help=" ".join(map(str, notes)),
+        metavar=None if kind is bool else flag[2:].upper().replace("-", "_"),
+        show_default=False,
+        autocompletion=(lambda: choices) if choices else None,
     )
     return inspect.Parameter(
         key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, option]
     )
+
+
+def _choices(annotation: Any) -> list[str]:
+    if typing.get_origin(annotation) is typing.Literal:
+        return list(map(str, typing.get_args(annotation)))
+    inner = () if typing.get_origin(annotation) is dict else typing.get_args(annotation)
+    return [choice for each in inner for choice in _choices(each)]

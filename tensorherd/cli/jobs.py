@@ -8,6 +8,7 @@ import typer
 
 from tensorherd.cli.display import connect, print_json, printable, table
 from tensorherd.cli.flags import Json, flags_of
+from tensorherd.cli.names import JobName
 from tensorherd.training import JobSpec
 
 if TYPE_CHECKING:
@@ -28,7 +29,10 @@ def submit(
     wait: Annotated[bool, typer.Option("--wait", help="Show its output, and exit as it does.")] = False,
     **spec: Any,
 ) -> None:
-    """Send a working directory to some workers, and run a command there with torchrun's variables set."""
+    """Run a command on some workers.
+
+    The working directory is sent along, and torchrun's variables are set. With --wait, Ctrl-C cancels the job.
+    """
     name = (client := connect()).jobs.submit(command, **spec)
     print(name if not wait else f"Submitted {name}.", file=sys.stderr if wait else sys.stdout, flush=True)
     if not wait:
@@ -49,7 +53,7 @@ def submit(
 
 @jobs.command("list")
 def list_jobs(as_json: Json = False) -> None:
-    """List the jobs that wait or run, and the last hundred that have ended."""
+    """List the jobs, with the last hundred that have ended."""
     status = connect().status()
     print_json(status.to_dict()["jobs"]) if as_json else print(
         jobs_table(status.jobs) if status.jobs else "There is no job."
@@ -58,7 +62,7 @@ def list_jobs(as_json: Json = False) -> None:
 
 @jobs.command()
 def logs(
-    name: str,
+    name: JobName,
     rank: Annotated[int | None, typer.Option(help="Only this rank's lines, without its number.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
 ) -> None:
@@ -67,7 +71,7 @@ def logs(
 
 
 @jobs.command()
-def cancel(name: str) -> None:
+def cancel(name: JobName) -> None:
     """Stop a job, and wait until its processes have gone."""
     (client := connect()).jobs.cancel(name)
     state = client.jobs.status(name).state
@@ -76,14 +80,14 @@ def cancel(name: str) -> None:
 
 @servers.command("list")
 def list_servers(as_json: Json = False) -> None:
-    """List the parameter servers, with the version of each one's last snapshot."""
+    """List the parameter servers and their last snapshots."""
     found = connect().status().to_dict()["parameters"]
     rows = [(each["name"], ",".join(each["nodes"]), str(each["snapshot"]), each["problem"]) for each in found]
     print_json(found) if as_json else print(table(("NAME", "NODES", "SNAPSHOT", "PROBLEM"), rows))
 
 
 @servers.command()
-def remove(name: str) -> None:
+def remove(name: Annotated[str, typer.Argument(help="A parameter server.")]) -> None:
     """Stop a parameter server. Its snapshots stay in the store."""
     connect().remove_parameters(name)
     print(f"Removed {name}.")

@@ -10,6 +10,7 @@ import typer
 
 from tensorherd.cli.display import connect, printable
 from tensorherd.cli.flags import flags_of
+from tensorherd.cli.names import DeploymentName
 from tensorherd.errors import InvalidRequest
 from tensorherd.specs import DeploymentSpec
 
@@ -32,8 +33,11 @@ def deploy(
 
 @app.command()
 @flags_of(DeploymentSpec, without=["name"])
-def update(name: str, **changes: Any) -> None:
-    """Change a deployment's weights or options, with no failed request. The value `default` restores an option."""
+def update(name: DeploymentName, **changes: Any) -> None:
+    """Change a deployment, with no failed request.
+
+    Only the options that are given change. The value `default` restores one.
+    """
     client = connect()
     with _showing("update") as progress:
         client.update(
@@ -67,7 +71,7 @@ def _showing(work: str) -> Iterator[dict[str, Any]]:
 
 
 @app.command()
-def undeploy(name: str) -> None:
+def undeploy(name: DeploymentName) -> None:
     """Stop a deployment, and free its memory."""
     connect().undeploy(name)
     print(f"Undeployed {name}.")
@@ -75,12 +79,14 @@ def undeploy(name: str) -> None:
 
 @app.command()
 def chat(
-    name: str,
+    name: DeploymentName,
     prompt: Annotated[
         str | None, typer.Argument(help="By default standard input, or a conversation at a terminal.")
     ] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
-    image: Annotated[list[Path] | None, typer.Option(help="A picture to send with the first message.")] = None,
+    image: Annotated[
+        list[Path] | None, typer.Option(metavar="PATH", help="A picture to send with the first message.")
+    ] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text as it is, without a chat template.")] = False,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.")] = None,
     temperature: Annotated[float | None, typer.Option(help="0 is greedy. By default, the model's.")] = None,

@@ -27,7 +27,10 @@ def plan(
     as_json: Json = False,
     **spec: Any,
 ) -> None:
-    """Show where `deploy` would place a model, how fast it would run, and why each other device is left out."""
+    """Show where `deploy` would place a model, and why.
+
+    It predicts the speed, says why each other device is left out, and changes nothing.
+    """
     made = (cluster and _without_cluster(model, cluster, spec)) or connect().plan(model, cluster=cluster, **spec)
     if as_json:
         print_json(made.to_dict())

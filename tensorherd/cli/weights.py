@@ -11,6 +11,7 @@ import typer
 
 from tensorherd.cli.display import connect, print_json, printable, table
 from tensorherd.cli.flags import Json, flags_of
+from tensorherd.cli.names import workers
 from tensorherd.specs import PublicationSpec
 from tensorherd.units import format_size
 
@@ -39,7 +40,7 @@ def publish(
     base: Annotated[str | None, typer.Option(help="A model to take a missing config and tokenizer from.")] = None,
     **spec: Any,
 ) -> None:
-    """Store weights as the next version of NAME, and print that version's name."""
+    """Store weights as the next version of a set, and print its name."""
     with _bar(name) as progress:
         number = connect().weights.publish(name, source, base=base, progress=progress, **spec)
     print(f"herd:{name}@{number}")
@@ -48,8 +49,10 @@ def publish(
 @commands.command()
 def pull(
     model: Model,
-    folder: Path,
-    tensor: Annotated[list[str] | None, typer.Option(help="Only this tensor. It may be repeated.")] = None,
+    folder: Annotated[Path, typer.Argument(help="It is made if it does not exist.")],
+    tensor: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Only this tensor. It may be repeated.")
+    ] = None,
     cache: Annotated[bool, typer.Option(help="Read and fill the caches.")] = True,
 ) -> None:
     """Write a model into FOLDER, as `from_pretrained` opens it."""
@@ -61,7 +64,10 @@ def pull(
 @commands.command()
 def prefetch(
     model: Model,
-    node: Annotated[list[str] | None, typer.Option(help="A worker. It may be repeated; by default, all.")] = None,
+    node: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A worker. It may be repeated; by default, all.", autocompletion=workers),
+    ] = None,
 ) -> None:
     """Bring a model to workers' disks, ahead of deploying it."""
     from tensorherd.cli.progress import Bars
@@ -74,7 +80,7 @@ def prefetch(
 
 @commands.command("list")
 def list_(as_json: Json = False) -> None:
-    """List the versions, and the Hub commits and shared folders that have been read."""
+    """List the versions, and the origins that have been read."""
     versions = connect().weights.list()
     if as_json:
         print_json([dataclasses.asdict(each) for each in versions])
@@ -124,7 +130,7 @@ def remove(model: Model) -> None:
 
 @commands.command()
 def collect() -> None:
-    """After a restore, let workers free the chunks that the restored catalog does not name."""
+    """After a restore, let workers free chunks that no version names."""
     connect().allow_collection()
     print("Workers will free the chunks that no version names.")
 

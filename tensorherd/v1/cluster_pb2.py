@@ -24,6 +24,7 @@ _sym_db = _symbol_database.Default()
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
+from tensorherd.v1 import diagnosis_pb2 as tensorherd_dot_v1_dot_diagnosis__pb2
 from tensorherd.v1 import job_pb2 as tensorherd_dot_v1_dot_job__pb2
 from tensorherd.v1 import node_pb2 as tensorherd_dot_v1_dot_node__pb2
 from tensorherd.v1 import parameters_pb2 as tensorherd_dot_v1_dot_parameters__pb2
@@ -31,7 +32,7 @@ from tensorherd.v1 import plan_pb2 as tensorherd_dot_v1_dot_plan__pb2
 from tensorherd.v1 import store_pb2 as tensorherd_dot_v1_dot_store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorherd/v1/cluster.proto\x12\rtensorherd.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17tensorherd/v1/job.proto\x1a\x18tensorherd/v1/node.proto\x1a\x1etensorherd/v1/parameters.proto\x1a\x18tensorherd/v1/plan.proto\x1a\x19tensorherd/v1/store.proto\"\x15\n\x05Named\x12\x0c\n\x04name\x18\x01 \x01(\t\"6\n\rDeployRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\"\x83\x02\n\rClusterStatus\x12(\n\x05nodes\x18\x01 \x03(\x0b\x32\x19.tensorherd.v1.NodeStatus\x12\x34\n\x0b\x64\x65ployments\x18\x02 \x03(\x0b\x32\x1f.tensorherd.v1.DeploymentStatus\x12\x0e\n\x06leader\x18\x03 \x01(\t\x12\x17\n\x0f\x63ollection_held\x18\x04 \x01(\x08\x12\x10\n\x08http_url\x18\x05 \x01(\t\x12&\n\x04jobs\x18\x06 \x03(\x0b\x32\x18.tensorherd.v1.JobStatus\x12/\n\nparameters\x18\x07 \x03(\x0b\x32\x1b.tensorherd.v1.ServerStatus\".\n\rEventsRequest\x12\x0e\n\x06\x66ollow\x18\x01 \x01(\x08\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\"G\n\x05\x45vent\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"$\n\x06Record\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\x9f\x04\n\nNodeStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x35\n\x06labels\x18\x05 \x03(\x0b\x32%.tensorherd.v1.NodeStatus.LabelsEntry\x12&\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x15.tensorherd.v1.Device\x12\x0c\n\x04load\x18\x07 \x01(\x01\x12\x42\n\rplanned_bytes\x18\x08 \x03(\x0b\x32+.tensorherd.v1.NodeStatus.PlannedBytesEntry\x12\r\n\x05roles\x18\t \x03(\t\x12\x0f\n\x07standby\x18\n \x01(\x08\x12\x33\n\x05paths\x18\x0b \x03(\x0b\x32$.tensorherd.v1.NodeStatus.PathsEntry\x12(\n\x05store\x18\x0c \x01(\x0b\x32\x19.tensorherd.v1.StoreStats\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11PlannedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x41\n\nPathsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.tensorherd.v1.Path:\x02\x38\x01\"\x80\x02\n\x10\x44\x65ploymentStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x10\n\x08revision\x18\x05 \x01(\t\x12\x13\n\x0bmax_context\x18\x06 \x01(\x05\x12.\n\x08replicas\x18\x07 \x03(\x0b\x32\x1c.tensorherd.v1.ReplicaStatus\x12%\n\x04spec\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x12#\n\x05speed\x18\t \x01(\x0b\x32\x14.tensorherd.v1.Speed\x12\r\n\x05limit\x18\n \x01(\t\"_\n\x05Speed\x12\x19\n\x11tokens_per_second\x18\x01 \x01(\x01\x12\x1b\n\x13\x66irst_token_seconds\x18\x02 \x01(\x01\x12\x1e\n\x16\x62\x65tween_tokens_seconds\x18\x03 \x01(\x01\"\xaa\x02\n\rReplicaStatus\x12*\n\x06shards\x18\x01 \x03(\x0b\x32\x1a.tensorherd.v1.ShardStatus\x12\x11\n\tkv_tokens\x18\x02 \x01(\x03\x12#\n\x05usage\x18\x03 \x01(\x0b\x32\x14.tensorherd.v1.Usage\x12\n\n\x02id\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x0f\n\x07\x62reaker\x18\x06 \x01(\t\x12\x0f\n\x07healthy\x18\x07 \x01(\x08\x12\x10\n\x08retiring\x18\x08 \x01(\x08\x12,\n\x08incoming\x18\t \x03(\x0b\x32\x1a.tensorherd.v1.ShardStatus\x12\x10\n\x08requests\x18\n \x01(\x03\x12\r\n\x05limit\x18\x0b \x01(\t\x12\x15\n\rlimit_seconds\x18\x0c \x01(\x01\"\xee\x01\n\x0bShardStatus\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0e\n\x06layers\x18\x03 \x03(\x05\x12\r\n\x05state\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x12)\n\x08progress\x18\x07 \x01(\x0b\x32\x17.tensorherd.v1.Progress\x12\'\n\x07traffic\x18\x08 \x01(\x0b\x32\x16.tensorherd.v1.Traffic\x12\x0c\n\x04rank\x18\t \x01(\x05\x12\r\n\x05ranks\x18\n \x01(\x05\x12\x0c\n\x04\x62usy\x18\x0b \x01(\x01\"\x97\x01\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x18\n\x0bttl_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06models\x18\x04 \x03(\t\x12\x19\n\x0cmax_requests\x18\x05 \x01(\x03H\x01\x88\x01\x01\x42\x0e\n\x0c_ttl_secondsB\x0f\n\r_max_requests\"\x1d\n\x0c\x43reatedToken\x12\r\n\x05token\x18\x01 \x01(\t\"\xb1\x01\n\tTokenInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x12\n\ncreated_at\x18\x03 \x01(\x01\x12\x12\n\nexpires_at\x18\x04 \x01(\x01\x12\x0f\n\x07revoked\x18\x05 \x01(\x08\x12\x0e\n\x06models\x18\x06 \x03(\t\x12\x14\n\x0cmax_requests\x18\x07 \x01(\x03\x12(\n\x05usage\x18\x08 \x01(\x0b\x32\x19.tensorherd.v1.TokenUsage\"L\n\nTokenUsage\x12\x10\n\x08requests\x18\x01 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x03\x12\x15\n\ranswer_tokens\x18\x03 \x01(\x03\"5\n\tTokenList\x12(\n\x06tokens\x18\x01 \x03(\x0b\x32\x18.tensorherd.v1.TokenInfo2\xca\x07\n\x07\x43luster\x12<\n\x08Identify\x12\x16.google.protobuf.Empty\x1a\x18.tensorherd.v1.TokenInfo\x12>\n\x06Status\x12\x16.google.protobuf.Empty\x1a\x1c.tensorherd.v1.ClusterStatus\x12<\n\x04Plan\x12\x1a.tensorherd.v1.PlanRequest\x1a\x18.tensorherd.v1.PlanReply\x12I\n\x06\x44\x65ploy\x12\x1c.tensorherd.v1.DeployRequest\x1a\x1f.tensorherd.v1.DeploymentStatus0\x01\x12I\n\x06Update\x12\x1c.tensorherd.v1.DeployRequest\x1a\x1f.tensorherd.v1.DeploymentStatus0\x01\x12>\n\x06\x45vents\x12\x1c.tensorherd.v1.EventsRequest\x1a\x14.tensorherd.v1.Event0\x01\x12\x38\n\x08Undeploy\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12M\n\x0b\x43reateToken\x12!.tensorherd.v1.CreateTokenRequest\x1a\x1b.tensorherd.v1.CreatedToken\x12>\n\nListTokens\x12\x16.google.protobuf.Empty\x1a\x18.tensorherd.v1.TokenList\x12;\n\x0bRevokeToken\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12:\n\nRemoveNode\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12\x39\n\tDrainNode\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12:\n\nResumeNode\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12\x39\n\x06\x42\x61\x63kup\x12\x16.google.protobuf.Empty\x1a\x15.tensorherd.v1.Record0\x01\x12\x39\n\x07\x43ollect\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Emptyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btensorherd/v1/cluster.proto\x12\rtensorherd.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1dtensorherd/v1/diagnosis.proto\x1a\x17tensorherd/v1/job.proto\x1a\x18tensorherd/v1/node.proto\x1a\x1etensorherd/v1/parameters.proto\x1a\x18tensorherd/v1/plan.proto\x1a\x19tensorherd/v1/store.proto\"\x15\n\x05Named\x12\x0c\n\x04name\x18\x01 \x01(\t\"6\n\rDeployRequest\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\"\x83\x02\n\rClusterStatus\x12(\n\x05nodes\x18\x01 \x03(\x0b\x32\x19.tensorherd.v1.NodeStatus\x12\x34\n\x0b\x64\x65ployments\x18\x02 \x03(\x0b\x32\x1f.tensorherd.v1.DeploymentStatus\x12\x0e\n\x06leader\x18\x03 \x01(\t\x12\x17\n\x0f\x63ollection_held\x18\x04 \x01(\x08\x12\x10\n\x08http_url\x18\x05 \x01(\t\x12&\n\x04jobs\x18\x06 \x03(\x0b\x32\x18.tensorherd.v1.JobStatus\x12/\n\nparameters\x18\x07 \x03(\x0b\x32\x1b.tensorherd.v1.ServerStatus\".\n\rEventsRequest\x12\x0e\n\x06\x66ollow\x18\x01 \x01(\x08\x12\r\n\x05\x61\x66ter\x18\x02 \x01(\x03\"G\n\x05\x45vent\x12\x0e\n\x06number\x18\x01 \x01(\x03\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\x0f\n\x07subject\x18\x03 \x01(\t\x12\x0f\n\x07message\x18\x04 \x01(\t\"$\n\x06Record\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c\"\x9f\x04\n\nNodeStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x35\n\x06labels\x18\x05 \x03(\x0b\x32%.tensorherd.v1.NodeStatus.LabelsEntry\x12&\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x15.tensorherd.v1.Device\x12\x0c\n\x04load\x18\x07 \x01(\x01\x12\x42\n\rplanned_bytes\x18\x08 \x03(\x0b\x32+.tensorherd.v1.NodeStatus.PlannedBytesEntry\x12\r\n\x05roles\x18\t \x03(\t\x12\x0f\n\x07standby\x18\n \x01(\x08\x12\x33\n\x05paths\x18\x0b \x03(\x0b\x32$.tensorherd.v1.NodeStatus.PathsEntry\x12(\n\x05store\x18\x0c \x01(\x0b\x32\x19.tensorherd.v1.StoreStats\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x33\n\x11PlannedBytesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\x1a\x41\n\nPathsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.tensorherd.v1.Path:\x02\x38\x01\"\x80\x02\n\x10\x44\x65ploymentStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0e\n\x06reason\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x10\n\x08revision\x18\x05 \x01(\t\x12\x13\n\x0bmax_context\x18\x06 \x01(\x05\x12.\n\x08replicas\x18\x07 \x03(\x0b\x32\x1c.tensorherd.v1.ReplicaStatus\x12%\n\x04spec\x18\x08 \x01(\x0b\x32\x17.google.protobuf.Struct\x12#\n\x05speed\x18\t \x01(\x0b\x32\x14.tensorherd.v1.Speed\x12\r\n\x05limit\x18\n \x01(\t\"_\n\x05Speed\x12\x19\n\x11tokens_per_second\x18\x01 \x01(\x01\x12\x1b\n\x13\x66irst_token_seconds\x18\x02 \x01(\x01\x12\x1e\n\x16\x62\x65tween_tokens_seconds\x18\x03 \x01(\x01\"\xaa\x02\n\rReplicaStatus\x12*\n\x06shards\x18\x01 \x03(\x0b\x32\x1a.tensorherd.v1.ShardStatus\x12\x11\n\tkv_tokens\x18\x02 \x01(\x03\x12#\n\x05usage\x18\x03 \x01(\x0b\x32\x14.tensorherd.v1.Usage\x12\n\n\x02id\x18\x04 \x01(\t\x12\x0f\n\x07version\x18\x05 \x01(\t\x12\x0f\n\x07\x62reaker\x18\x06 \x01(\t\x12\x0f\n\x07healthy\x18\x07 \x01(\x08\x12\x10\n\x08retiring\x18\x08 \x01(\x08\x12,\n\x08incoming\x18\t \x03(\x0b\x32\x1a.tensorherd.v1.ShardStatus\x12\x10\n\x08requests\x18\n \x01(\x03\x12\r\n\x05limit\x18\x0b \x01(\t\x12\x15\n\rlimit_seconds\x18\x0c \x01(\x01\"\xee\x01\n\x0bShardStatus\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\x0e\n\x06layers\x18\x03 \x03(\x05\x12\r\n\x05state\x18\x04 \x01(\t\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x12)\n\x08progress\x18\x07 \x01(\x0b\x32\x17.tensorherd.v1.Progress\x12\'\n\x07traffic\x18\x08 \x01(\x0b\x32\x16.tensorherd.v1.Traffic\x12\x0c\n\x04rank\x18\t \x01(\x05\x12\r\n\x05ranks\x18\n \x01(\x05\x12\x0c\n\x04\x62usy\x18\x0b \x01(\x01\"\x97\x01\n\x12\x43reateTokenRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x18\n\x0bttl_seconds\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0e\n\x06models\x18\x04 \x03(\t\x12\x19\n\x0cmax_requests\x18\x05 \x01(\x03H\x01\x88\x01\x01\x42\x0e\n\x0c_ttl_secondsB\x0f\n\r_max_requests\"\x1d\n\x0c\x43reatedToken\x12\r\n\x05token\x18\x01 \x01(\t\"\xb1\x01\n\tTokenInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05scope\x18\x02 \x01(\t\x12\x12\n\ncreated_at\x18\x03 \x01(\x01\x12\x12\n\nexpires_at\x18\x04 \x01(\x01\x12\x0f\n\x07revoked\x18\x05 \x01(\x08\x12\x0e\n\x06models\x18\x06 \x03(\t\x12\x14\n\x0cmax_requests\x18\x07 \x01(\x03\x12(\n\x05usage\x18\x08 \x01(\x0b\x32\x19.tensorherd.v1.TokenUsage\"L\n\nTokenUsage\x12\x10\n\x08requests\x18\x01 \x01(\x03\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x03\x12\x15\n\ranswer_tokens\x18\x03 \x01(\x03\"5\n\tTokenList\x12(\n\x06tokens\x18\x01 \x03(\x0b\x32\x18.tensorherd.v1.TokenInfo2\xc9\x08\n\x07\x43luster\x12<\n\x08Identify\x12\x16.google.protobuf.Empty\x1a\x18.tensorherd.v1.TokenInfo\x12>\n\x06Status\x12\x16.google.protobuf.Empty\x1a\x1c.tensorherd.v1.ClusterStatus\x12<\n\x04Plan\x12\x1a.tensorherd.v1.PlanRequest\x1a\x18.tensorherd.v1.PlanReply\x12I\n\x06\x44\x65ploy\x12\x1c.tensorherd.v1.DeployRequest\x1a\x1f.tensorherd.v1.DeploymentStatus0\x01\x12I\n\x06Update\x12\x1c.tensorherd.v1.DeployRequest\x1a\x1f.tensorherd.v1.DeploymentStatus0\x01\x12>\n\x06\x45vents\x12\x1c.tensorherd.v1.EventsRequest\x1a\x14.tensorherd.v1.Event0\x01\x12\x38\n\x08Undeploy\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12<\n\x08\x44iagnose\x12\x16.google.protobuf.Empty\x1a\x18.tensorherd.v1.Diagnosis\x12?\n\x0cListFailures\x12\x16.google.protobuf.Empty\x1a\x17.tensorherd.v1.Failures\x12M\n\x0b\x43reateToken\x12!.tensorherd.v1.CreateTokenRequest\x1a\x1b.tensorherd.v1.CreatedToken\x12>\n\nListTokens\x12\x16.google.protobuf.Empty\x1a\x18.tensorherd.v1.TokenList\x12;\n\x0bRevokeToken\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12:\n\nRemoveNode\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12\x39\n\tDrainNode\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12:\n\nResumeNode\x12\x14.tensorherd.v1.Named\x1a\x16.google.protobuf.Empty\x12\x39\n\x06\x42\x61\x63kup\x12\x16.google.protobuf.Empty\x1a\x15.tensorherd.v1.Record0\x01\x12\x39\n\x07\x43ollect\x12\x16.google.protobuf.Empty\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -44,44 +45,44 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_NODESTATUS_PLANNEDBYTESENTRY']._serialized_options = b'8\001'
   _globals['_NODESTATUS_PATHSENTRY']._loaded_options = None
   _globals['_NODESTATUS_PATHSENTRY']._serialized_options = b'8\001'
-  _globals['_NAMED']._serialized_start=241
-  _globals['_NAMED']._serialized_end=262
-  _globals['_DEPLOYREQUEST']._serialized_start=264
-  _globals['_DEPLOYREQUEST']._serialized_end=318
-  _globals['_CLUSTERSTATUS']._serialized_start=321
-  _globals['_CLUSTERSTATUS']._serialized_end=580
-  _globals['_EVENTSREQUEST']._serialized_start=582
-  _globals['_EVENTSREQUEST']._serialized_end=628
-  _globals['_EVENT']._serialized_start=630
-  _globals['_EVENT']._serialized_end=701
-  _globals['_RECORD']._serialized_start=703
-  _globals['_RECORD']._serialized_end=739
-  _globals['_NODESTATUS']._serialized_start=742
-  _globals['_NODESTATUS']._serialized_end=1285
-  _globals['_NODESTATUS_LABELSENTRY']._serialized_start=1120
-  _globals['_NODESTATUS_LABELSENTRY']._serialized_end=1165
-  _globals['_NODESTATUS_PLANNEDBYTESENTRY']._serialized_start=1167
-  _globals['_NODESTATUS_PLANNEDBYTESENTRY']._serialized_end=1218
-  _globals['_NODESTATUS_PATHSENTRY']._serialized_start=1220
-  _globals['_NODESTATUS_PATHSENTRY']._serialized_end=1285
-  _globals['_DEPLOYMENTSTATUS']._serialized_start=1288
-  _globals['_DEPLOYMENTSTATUS']._serialized_end=1544
-  _globals['_SPEED']._serialized_start=1546
-  _globals['_SPEED']._serialized_end=1641
-  _globals['_REPLICASTATUS']._serialized_start=1644
-  _globals['_REPLICASTATUS']._serialized_end=1942
-  _globals['_SHARDSTATUS']._serialized_start=1945
-  _globals['_SHARDSTATUS']._serialized_end=2183
-  _globals['_CREATETOKENREQUEST']._serialized_start=2186
-  _globals['_CREATETOKENREQUEST']._serialized_end=2337
-  _globals['_CREATEDTOKEN']._serialized_start=2339
-  _globals['_CREATEDTOKEN']._serialized_end=2368
-  _globals['_TOKENINFO']._serialized_start=2371
-  _globals['_TOKENINFO']._serialized_end=2548
-  _globals['_TOKENUSAGE']._serialized_start=2550
-  _globals['_TOKENUSAGE']._serialized_end=2626
-  _globals['_TOKENLIST']._serialized_start=2628
-  _globals['_TOKENLIST']._serialized_end=2681
-  _globals['_CLUSTER']._serialized_start=2684
-  _globals['_CLUSTER']._serialized_end=3654
+  _globals['_NAMED']._serialized_start=272
+  _globals['_NAMED']._serialized_end=293
+  _globals['_DEPLOYREQUEST']._serialized_start=295
+  _globals['_DEPLOYREQUEST']._serialized_end=349
+  _globals['_CLUSTERSTATUS']._serialized_start=352
+  _globals['_CLUSTERSTATUS']._serialized_end=611
+  _globals['_EVENTSREQUEST']._serialized_start=613
+  _globals['_EVENTSREQUEST']._serialized_end=659
+  _globals['_EVENT']._serialized_start=661
+  _globals['_EVENT']._serialized_end=732
+  _globals['_RECORD']._serialized_start=734
+  _globals['_RECORD']._serialized_end=770
+  _globals['_NODESTATUS']._serialized_start=773
+  _globals['_NODESTATUS']._serialized_end=1316
+  _globals['_NODESTATUS_LABELSENTRY']._serialized_start=1151
+  _globals['_NODESTATUS_LABELSENTRY']._serialized_end=1196
+  _globals['_NODESTATUS_PLANNEDBYTESENTRY']._serialized_start=1198
+  _globals['_NODESTATUS_PLANNEDBYTESENTRY']._serialized_end=1249
+  _globals['_NODESTATUS_PATHSENTRY']._serialized_start=1251
+  _globals['_NODESTATUS_PATHSENTRY']._serialized_end=1316
+  _globals['_DEPLOYMENTSTATUS']._serialized_start=1319
+  _globals['_DEPLOYMENTSTATUS']._serialized_end=1575
+  _globals['_SPEED']._serialized_start=1577
+  _globals['_SPEED']._serialized_end=1672
+  _globals['_REPLICASTATUS']._serialized_start=1675
+  _globals['_REPLICASTATUS']._serialized_end=1973
+  _globals['_SHARDSTATUS']._serialized_start=1976
+  _globals['_SHARDSTATUS']._serialized_end=2214
+  _globals['_CREATETOKENREQUEST']._serialized_start=2217
+  _globals['_CREATETOKENREQUEST']._serialized_end=2368
+  _globals['_CREATEDTOKEN']._serialized_start=2370
+  _globals['_CREATEDTOKEN']._serialized_end=2399
+  _globals['_TOKENINFO']._serialized_start=2402
+  _globals['_TOKENINFO']._serialized_end=2579
+  _globals['_TOKENUSAGE']._serialized_start=2581
+  _globals['_TOKENUSAGE']._serialized_end=2657
+  _globals['_TOKENLIST']._serialized_start=2659
+  _globals['_TOKENLIST']._serialized_end=2712
+  _globals['_CLUSTER']._serialized_start=2715
+  _globals['_CLUSTER']._serialized_end=3812
 # @@protoc_insertion_point(module_scope)

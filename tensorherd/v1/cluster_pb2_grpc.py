@@ -5,6 +5,7 @@ import warnings
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from tensorherd.v1 import cluster_pb2 as tensorherd_dot_v1_dot_cluster__pb2
+from tensorherd.v1 import diagnosis_pb2 as tensorherd_dot_v1_dot_diagnosis__pb2
 from tensorherd.v1 import plan_pb2 as tensorherd_dot_v1_dot_plan__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
@@ -71,6 +72,16 @@ class ClusterStub(object):
                 '/tensorherd.v1.Cluster/Undeploy',
                 request_serializer=tensorherd_dot_v1_dot_cluster__pb2.Named.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
+        self.Diagnose = channel.unary_unary(
+                '/tensorherd.v1.Cluster/Diagnose',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_diagnosis__pb2.Diagnosis.FromString,
+                _registered_method=True)
+        self.ListFailures = channel.unary_unary(
+                '/tensorherd.v1.Cluster/ListFailures',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_diagnosis__pb2.Failures.FromString,
                 _registered_method=True)
         self.CreateToken = channel.unary_unary(
                 '/tensorherd.v1.Cluster/CreateToken',
@@ -167,6 +178,20 @@ class ClusterServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Diagnose(self, request, context):
+        """Checks the hosts, and the ways between them. Scope: operator.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListFailures(self, request, context):
+        """Oldest first, as the workers remember them. Scope: operator.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateToken(self, request, context):
         """Scope of the rest: admin.
         """
@@ -257,6 +282,16 @@ def add_ClusterServicer_to_server(servicer, server):
                     servicer.Undeploy,
                     request_deserializer=tensorherd_dot_v1_dot_cluster__pb2.Named.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'Diagnose': grpc.unary_unary_rpc_method_handler(
+                    servicer.Diagnose,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_diagnosis__pb2.Diagnosis.SerializeToString,
+            ),
+            'ListFailures': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFailures,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_diagnosis__pb2.Failures.SerializeToString,
             ),
             'CreateToken': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateToken,
@@ -489,6 +524,60 @@ class Cluster(object):
             '/tensorherd.v1.Cluster/Undeploy',
             tensorherd_dot_v1_dot_cluster__pb2.Named.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Diagnose(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Cluster/Diagnose',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            tensorherd_dot_v1_dot_diagnosis__pb2.Diagnosis.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFailures(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Cluster/ListFailures',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            tensorherd_dot_v1_dot_diagnosis__pb2.Failures.FromString,
             options,
             channel_credentials,
             insecure,

@@ -7,6 +7,7 @@ from collections import abc as _abc
 from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
 from tensorherd.v1 import cluster_pb2 as _cluster_pb2
+from tensorherd.v1 import diagnosis_pb2 as _diagnosis_pb2
 from tensorherd.v1 import plan_pb2 as _plan_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -49,6 +50,10 @@ class ClusterStub:
     """The latest, oldest first. Scope: monitor."""
     Undeploy: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]
     """Returns when the shards on live nodes have stopped. Scope: operator."""
+    Diagnose: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _diagnosis_pb2.Diagnosis]
+    """Checks the hosts, and the ways between them. Scope: operator."""
+    ListFailures: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _diagnosis_pb2.Failures]
+    """Oldest first, as the workers remember them. Scope: operator."""
     CreateToken: _grpc.UnaryUnaryMultiCallable[_cluster_pb2.CreateTokenRequest, _cluster_pb2.CreatedToken]
     """Scope of the rest: admin."""
     ListTokens: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.TokenList]
@@ -82,6 +87,10 @@ class ClusterAsyncStub(ClusterStub):
     """The latest, oldest first. Scope: monitor."""
     Undeploy: _aio.UnaryUnaryMultiCallable[_cluster_pb2.Named, _empty_pb2.Empty]  # type: ignore[assignment]
     """Returns when the shards on live nodes have stopped. Scope: operator."""
+    Diagnose: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _diagnosis_pb2.Diagnosis]  # type: ignore[assignment]
+    """Checks the hosts, and the ways between them. Scope: operator."""
+    ListFailures: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _diagnosis_pb2.Failures]  # type: ignore[assignment]
+    """Oldest first, as the workers remember them. Scope: operator."""
     CreateToken: _aio.UnaryUnaryMultiCallable[_cluster_pb2.CreateTokenRequest, _cluster_pb2.CreatedToken]  # type: ignore[assignment]
     """Scope of the rest: admin."""
     ListTokens: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _cluster_pb2.TokenList]  # type: ignore[assignment]
@@ -154,6 +163,22 @@ class ClusterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Returns when the shards on live nodes have stopped. Scope: operator."""
+
+    @_abc_1.abstractmethod
+    def Diagnose(
+        self,
+        request: _empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_diagnosis_pb2.Diagnosis, _abc.Awaitable[_diagnosis_pb2.Diagnosis]]:
+        """Checks the hosts, and the ways between them. Scope: operator."""
+
+    @_abc_1.abstractmethod
+    def ListFailures(
+        self,
+        request: _empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_diagnosis_pb2.Failures, _abc.Awaitable[_diagnosis_pb2.Failures]]:
+        """Oldest first, as the workers remember them. Scope: operator."""
 
     @_abc_1.abstractmethod
     def CreateToken(

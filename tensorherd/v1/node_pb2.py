@@ -22,14 +22,16 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
 from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
+from tensorherd.v1 import diagnosis_pb2 as tensorherd_dot_v1_dot_diagnosis__pb2
 from tensorherd.v1 import job_pb2 as tensorherd_dot_v1_dot_job__pb2
 from tensorherd.v1 import model_pb2 as tensorherd_dot_v1_dot_model__pb2
 from tensorherd.v1 import parameters_pb2 as tensorherd_dot_v1_dot_parameters__pb2
 from tensorherd.v1 import store_pb2 as tensorherd_dot_v1_dot_store__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tensorherd/v1/node.proto\x12\rtensorherd.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x17tensorherd/v1/job.proto\x1a\x19tensorherd/v1/model.proto\x1a\x1etensorherd/v1/parameters.proto\x1a\x19tensorherd/v1/store.proto\"\x1e\n\rLocateRequest\x12\r\n\x05model\x18\x01 \x01(\t\"4\n\x0bJoinRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c\"K\n\tJoinReply\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.Certificate\"\'\n\x0cRenewRequest\x12\x17\n\x0fsigning_request\x18\x01 \x01(\x0c\"\x1a\n\x0b\x43\x65rtificate\x12\x0b\n\x03pem\x18\x01 \x01(\x0c\"\xb8\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x03\x12\x17\n\x0f\x61vailable_bytes\x18\x04 \x01(\x03\x12\x11\n\tbandwidth\x18\x05 \x01(\x01\x12\r\n\x05\x66lops\x18\x06 \x01(\x01\x12\x0c\n\x04uuid\x18\x07 \x01(\t\x12\x0e\n\x06\x64types\x18\x08 \x03(\t\x12\r\n\x05share\x18\t \x01(\x01\x12\r\n\x05\x62urst\x18\n \x01(\x01\"8\n\x04Path\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07latency\x18\x02 \x01(\x01\x12\x11\n\tbandwidth\x18\x03 \x01(\x01\"q\n\x05Paths\x12(\n\x02to\x18\x01 \x03(\x0b\x32\x1c.tensorherd.v1.Paths.ToEntry\x1a>\n\x07ToEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.tensorherd.v1.Path:\x02\x38\x01\"\xe9\x05\n\tHeartbeat\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x34\n\x06labels\x18\x05 \x03(\x0b\x32$.tensorherd.v1.Heartbeat.LabelsEntry\x12&\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x15.tensorherd.v1.Device\x12\x0c\n\x04load\x18\x07 \x01(\x01\x12\x34\n\x06shards\x18\x08 \x03(\x0b\x32$.tensorherd.v1.Heartbeat.ShardsEntry\x12\r\n\x05roles\x18\t \x03(\t\x12\x13\n\x0b\x64isk_budget\x18\n \x01(\x03\x12)\n\x08holdings\x18\x0b \x01(\x0b\x32\x17.tensorherd.v1.Holdings\x12\x0f\n\x07standby\x18\x0c \x01(\x08\x12\x10\n\x08stopping\x18\r \x01(\x08\x12\x13\n\x0bother_hosts\x18\x0e \x03(\t\x12#\n\x05paths\x18\x0f \x01(\x0b\x32\x14.tensorherd.v1.Paths\x12\x11\n\tdisk_free\x18\x10 \x01(\x03\x12\x16\n\x0e\x64isk_bandwidth\x18\x11 \x01(\x01\x12(\n\x05store\x18\x12 \x01(\x0b\x32\x19.tensorherd.v1.StoreStats\x12\x30\n\x04jobs\x18\x13 \x03(\x0b\x32\".tensorherd.v1.Heartbeat.JobsEntry\x12\x0f\n\x07threads\x18\x14 \x01(\x05\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aI\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.ShardReport:\x02\x38\x01\x1a\x45\n\tJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.tensorherd.v1.JobReport:\x02\x38\x01\"\x84\x03\n\x0bShardReport\x12\r\n\x05state\x18\x01 \x01(\t\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x14.tensorherd.v1.Error\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x17.tensorherd.v1.Progress\x12\'\n\x07traffic\x18\x05 \x01(\x0b\x32\x16.tensorherd.v1.Traffic\x12#\n\x05usage\x18\x06 \x01(\x0b\x32\x14.tensorherd.v1.Usage\x12\x0c\n\x04\x62usy\x18\x07 \x01(\x01\x12\x0e\n\x06loaded\x18\x08 \x01(\x08\x12\x13\n\x0bunreachable\x18\t \x01(\t\x12\x0f\n\x07working\x18\n \x01(\x08\x12\r\n\x05ticks\x18\x0b \x01(\x03\x12\x0f\n\x07\x63rashes\x18\x0c \x01(\x03\x12\x15\n\rfailed_starts\x18\r \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x0e \x01(\x01\x12\x14\n\x0clink_seconds\x18\x0f \x01(\x01\x12\x13\n\x0bincarnation\x18\x10 \x01(\x06\"]\n\x08Progress\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x03\x12\x14\n\x0cloaded_bytes\x18\x02 \x01(\x03\x12\x15\n\rfetched_bytes\x18\x03 \x01(\x03\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"0\n\x07Traffic\x12\x11\n\traw_bytes\x18\x01 \x01(\x03\x12\x12\n\nwire_bytes\x18\x02 \x01(\x03\"\xaf\x01\n\x05Usage\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x15\n\rkv_pages_used\x18\x03 \x01(\x03\x12\x10\n\x08kv_pages\x18\x04 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x03\x12\x15\n\rcached_tokens\x18\x06 \x01(\x03\x12\x16\n\x0eguessed_tokens\x18\x07 \x01(\x03\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\x03\"7\n\x05\x45poch\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04term\x18\x02 \x01(\x03\x12\x0f\n\x07\x63ounter\x18\x03 \x01(\x03\"\xa5\x03\n\nAssignment\x12#\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x14.tensorherd.v1.Epoch\x12\x35\n\x06shards\x18\x02 \x03(\x0b\x32%.tensorherd.v1.Assignment.ShardsEntry\x12\x19\n\x11heartbeat_seconds\x18\x03 \x01(\x01\x12+\n\tdirectory\x18\x04 \x01(\x0b\x32\x18.tensorherd.v1.Directory\x12\x14\n\x0c\x63oordinators\x18\x05 \x03(\t\x12\x10\n\x08released\x18\x06 \x01(\x08\x12\x31\n\x04jobs\x18\x07 \x03(\x0b\x32#.tensorherd.v1.Assignment.JobsEntry\x1aM\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.tensorherd.v1.ShardAssignment:\x02\x38\x01\x1aI\n\tJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.tensorherd.v1.JobAssignment:\x02\x38\x01\"\xe0\x04\n\x0fShardAssignment\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModel\x12\x13\n\x0bproved_with\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\x12\x0e\n\x06stages\x18\x06 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\t \x01(\x05\x12\x11\n\tend_layer\x18\n \x01(\x05\x12\x11\n\tkv_tokens\x18\x0b \x01(\x03\x12%\n\x08previous\x18\x0c \x01(\x0b\x32\x13.tensorherd.v1.Peer\x12!\n\x04next\x18\r \x01(\x0b\x32\x13.tensorherd.v1.Peer\x12\x15\n\rquiet_seconds\x18\x0e \x01(\x01\x12\x12\n\nresume_key\x18\x0f \x01(\x0c\x12#\n\x05share\x18\x10 \x01(\x0b\x32\x14.tensorherd.v1.Share\x12+\n\tsplitting\x18\x11 \x01(\x0b\x32\x18.tensorherd.v1.Splitting\x12\"\n\x05ranks\x18\x12 \x03(\x0b\x32\x13.tensorherd.v1.Peer\x12\x11\n\ttransport\x18\x13 \x01(\t\x12\x13\n\x0bpaged_bytes\x18\x14 \x01(\x03\x12%\n\x06method\x18\x15 \x01(\x0b\x32\x15.tensorherd.v1.Method\x12\x36\n\nparameters\x18\x16 \x01(\x0b\x32\".tensorherd.v1.ParameterAssignment\"@\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\r\n\x05shard\x18\x04 \x01(\t2\xcf\x01\n\nMembership\x12<\n\x04Join\x12\x1a.tensorherd.v1.JoinRequest\x1a\x18.tensorherd.v1.JoinReply\x12@\n\x05Renew\x12\x1b.tensorherd.v1.RenewRequest\x1a\x1a.tensorherd.v1.Certificate\x12\x41\n\x06\x41ttach\x12\x18.tensorherd.v1.Heartbeat\x1a\x19.tensorherd.v1.Assignment(\x01\x30\x01\x32\x8d\x02\n\x05\x41gent\x12\x42\n\x06Locate\x12\x1c.tensorherd.v1.LocateRequest\x1a\x1a.tensorherd.v1.PinnedModel\x12>\n\x08\x44\x65scribe\x12\x1a.tensorherd.v1.PinnedModel\x1a\x16.tensorherd.v1.Version\x12\x42\n\x07Profile\x12\x1a.tensorherd.v1.PinnedModel\x1a\x1b.tensorherd.v1.ModelProfile\x12<\n\x04Logs\x12\x19.tensorherd.v1.LogRequest\x1a\x17.tensorherd.v1.LogLines0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18tensorherd/v1/node.proto\x12\rtensorherd.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1dtensorherd/v1/diagnosis.proto\x1a\x17tensorherd/v1/job.proto\x1a\x19tensorherd/v1/model.proto\x1a\x1etensorherd/v1/parameters.proto\x1a\x19tensorherd/v1/store.proto\"%\n\rRecallRequest\x12\x14\n\x0c\x63oordinators\x18\x01 \x03(\t\"\x1e\n\rLocateRequest\x12\r\n\x05model\x18\x01 \x01(\t\"4\n\x0bJoinRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x17\n\x0fsigning_request\x18\x02 \x01(\x0c\"K\n\tJoinReply\x12\r\n\x05token\x18\x01 \x01(\t\x12/\n\x0b\x63\x65rtificate\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.Certificate\"\'\n\x0cRenewRequest\x12\x17\n\x0fsigning_request\x18\x01 \x01(\x0c\"\x1a\n\x0b\x43\x65rtificate\x12\x0b\n\x03pem\x18\x01 \x01(\x0c\"\xb8\x01\n\x06\x44\x65vice\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\x12\x14\n\x0cmemory_bytes\x18\x03 \x01(\x03\x12\x17\n\x0f\x61vailable_bytes\x18\x04 \x01(\x03\x12\x11\n\tbandwidth\x18\x05 \x01(\x01\x12\r\n\x05\x66lops\x18\x06 \x01(\x01\x12\x0c\n\x04uuid\x18\x07 \x01(\t\x12\x0e\n\x06\x64types\x18\x08 \x03(\t\x12\r\n\x05share\x18\t \x01(\x01\x12\r\n\x05\x62urst\x18\n \x01(\x01\"8\n\x04Path\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0f\n\x07latency\x18\x02 \x01(\x01\x12\x11\n\tbandwidth\x18\x03 \x01(\x01\"q\n\x05Paths\x12(\n\x02to\x18\x01 \x03(\x0b\x32\x1c.tensorherd.v1.Paths.ToEntry\x1a>\n\x07ToEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.tensorherd.v1.Path:\x02\x38\x01\"\xe9\x05\n\tHeartbeat\x12\x0b\n\x03run\x18\x01 \x01(\t\x12\x0c\n\x04host\x18\x02 \x01(\t\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12\x0c\n\x04zone\x18\x04 \x01(\t\x12\x34\n\x06labels\x18\x05 \x03(\x0b\x32$.tensorherd.v1.Heartbeat.LabelsEntry\x12&\n\x07\x64\x65vices\x18\x06 \x03(\x0b\x32\x15.tensorherd.v1.Device\x12\x0c\n\x04load\x18\x07 \x01(\x01\x12\x34\n\x06shards\x18\x08 \x03(\x0b\x32$.tensorherd.v1.Heartbeat.ShardsEntry\x12\r\n\x05roles\x18\t \x03(\t\x12\x13\n\x0b\x64isk_budget\x18\n \x01(\x03\x12)\n\x08holdings\x18\x0b \x01(\x0b\x32\x17.tensorherd.v1.Holdings\x12\x0f\n\x07standby\x18\x0c \x01(\x08\x12\x10\n\x08stopping\x18\r \x01(\x08\x12\x13\n\x0bother_hosts\x18\x0e \x03(\t\x12#\n\x05paths\x18\x0f \x01(\x0b\x32\x14.tensorherd.v1.Paths\x12\x11\n\tdisk_free\x18\x10 \x01(\x03\x12\x16\n\x0e\x64isk_bandwidth\x18\x11 \x01(\x01\x12(\n\x05store\x18\x12 \x01(\x0b\x32\x19.tensorherd.v1.StoreStats\x12\x30\n\x04jobs\x18\x13 \x03(\x0b\x32\".tensorherd.v1.Heartbeat.JobsEntry\x12\x0f\n\x07threads\x18\x14 \x01(\x05\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1aI\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.ShardReport:\x02\x38\x01\x1a\x45\n\tJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\'\n\x05value\x18\x02 \x01(\x0b\x32\x18.tensorherd.v1.JobReport:\x02\x38\x01\"\x84\x03\n\x0bShardReport\x12\r\n\x05state\x18\x01 \x01(\t\x12#\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x14.tensorherd.v1.Error\x12\x0c\n\x04port\x18\x03 \x01(\x05\x12)\n\x08progress\x18\x04 \x01(\x0b\x32\x17.tensorherd.v1.Progress\x12\'\n\x07traffic\x18\x05 \x01(\x0b\x32\x16.tensorherd.v1.Traffic\x12#\n\x05usage\x18\x06 \x01(\x0b\x32\x14.tensorherd.v1.Usage\x12\x0c\n\x04\x62usy\x18\x07 \x01(\x01\x12\x0e\n\x06loaded\x18\x08 \x01(\x08\x12\x13\n\x0bunreachable\x18\t \x01(\t\x12\x0f\n\x07working\x18\n \x01(\x08\x12\r\n\x05ticks\x18\x0b \x01(\x03\x12\x0f\n\x07\x63rashes\x18\x0c \x01(\x03\x12\x15\n\rfailed_starts\x18\r \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x0e \x01(\x01\x12\x14\n\x0clink_seconds\x18\x0f \x01(\x01\x12\x13\n\x0bincarnation\x18\x10 \x01(\x06\"]\n\x08Progress\x12\x13\n\x0btotal_bytes\x18\x01 \x01(\x03\x12\x14\n\x0cloaded_bytes\x18\x02 \x01(\x03\x12\x15\n\rfetched_bytes\x18\x03 \x01(\x03\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"0\n\x07Traffic\x12\x11\n\traw_bytes\x18\x01 \x01(\x03\x12\x12\n\nwire_bytes\x18\x02 \x01(\x03\"\xaf\x01\n\x05Usage\x12\x0f\n\x07running\x18\x01 \x01(\x05\x12\x0f\n\x07waiting\x18\x02 \x01(\x05\x12\x15\n\rkv_pages_used\x18\x03 \x01(\x03\x12\x10\n\x08kv_pages\x18\x04 \x01(\x03\x12\x13\n\x0bpreemptions\x18\x05 \x01(\x03\x12\x15\n\rcached_tokens\x18\x06 \x01(\x03\x12\x16\n\x0eguessed_tokens\x18\x07 \x01(\x03\x12\x17\n\x0f\x61\x63\x63\x65pted_tokens\x18\x08 \x01(\x03\"7\n\x05\x45poch\x12\x0f\n\x07\x63luster\x18\x01 \x01(\t\x12\x0c\n\x04term\x18\x02 \x01(\x03\x12\x0f\n\x07\x63ounter\x18\x03 \x01(\x03\"\xa5\x03\n\nAssignment\x12#\n\x05\x65poch\x18\x01 \x01(\x0b\x32\x14.tensorherd.v1.Epoch\x12\x35\n\x06shards\x18\x02 \x03(\x0b\x32%.tensorherd.v1.Assignment.ShardsEntry\x12\x19\n\x11heartbeat_seconds\x18\x03 \x01(\x01\x12+\n\tdirectory\x18\x04 \x01(\x0b\x32\x18.tensorherd.v1.Directory\x12\x14\n\x0c\x63oordinators\x18\x05 \x03(\t\x12\x10\n\x08released\x18\x06 \x01(\x08\x12\x31\n\x04jobs\x18\x07 \x03(\x0b\x32#.tensorherd.v1.Assignment.JobsEntry\x1aM\n\x0bShardsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12-\n\x05value\x18\x02 \x01(\x0b\x32\x1e.tensorherd.v1.ShardAssignment:\x02\x38\x01\x1aI\n\tJobsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12+\n\x05value\x18\x02 \x01(\x0b\x32\x1c.tensorherd.v1.JobAssignment:\x02\x38\x01\"\xe0\x04\n\x0fShardAssignment\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12)\n\x05model\x18\x02 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModel\x12\x13\n\x0bproved_with\x18\x03 \x01(\t\x12\n\n\x02id\x18\x04 \x01(\t\x12\x0e\n\x06stages\x18\x06 \x01(\x05\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\t\x12\r\n\x05\x64type\x18\x08 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\t \x01(\x05\x12\x11\n\tend_layer\x18\n \x01(\x05\x12\x11\n\tkv_tokens\x18\x0b \x01(\x03\x12%\n\x08previous\x18\x0c \x01(\x0b\x32\x13.tensorherd.v1.Peer\x12!\n\x04next\x18\r \x01(\x0b\x32\x13.tensorherd.v1.Peer\x12\x15\n\rquiet_seconds\x18\x0e \x01(\x01\x12\x12\n\nresume_key\x18\x0f \x01(\x0c\x12#\n\x05share\x18\x10 \x01(\x0b\x32\x14.tensorherd.v1.Share\x12+\n\tsplitting\x18\x11 \x01(\x0b\x32\x18.tensorherd.v1.Splitting\x12\"\n\x05ranks\x18\x12 \x03(\x0b\x32\x13.tensorherd.v1.Peer\x12\x11\n\ttransport\x18\x13 \x01(\t\x12\x13\n\x0bpaged_bytes\x18\x14 \x01(\x03\x12%\n\x06method\x18\x15 \x01(\x0b\x32\x15.tensorherd.v1.Method\x12\x36\n\nparameters\x18\x16 \x01(\x0b\x32\".tensorherd.v1.ParameterAssignment\"@\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\r\n\x05shard\x18\x04 \x01(\t2\xcf\x01\n\nMembership\x12<\n\x04Join\x12\x1a.tensorherd.v1.JoinRequest\x1a\x18.tensorherd.v1.JoinReply\x12@\n\x05Renew\x12\x1b.tensorherd.v1.RenewRequest\x1a\x1a.tensorherd.v1.Certificate\x12\x41\n\x06\x41ttach\x12\x18.tensorherd.v1.Heartbeat\x1a\x19.tensorherd.v1.Assignment(\x01\x30\x01\x32\x8a\x04\n\x05\x41gent\x12\x42\n\x06Locate\x12\x1c.tensorherd.v1.LocateRequest\x1a\x1a.tensorherd.v1.PinnedModel\x12>\n\x08\x44\x65scribe\x12\x1a.tensorherd.v1.PinnedModel\x1a\x16.tensorherd.v1.Version\x12\x42\n\x07Profile\x12\x1a.tensorherd.v1.PinnedModel\x1a\x1b.tensorherd.v1.ModelProfile\x12<\n\x04Logs\x12\x19.tensorherd.v1.LogRequest\x1a\x17.tensorherd.v1.LogLines0\x01\x12?\n\x0cListFailures\x12\x16.google.protobuf.Empty\x1a\x17.tensorherd.v1.Failures\x12<\n\x07\x45xamine\x12\x16.google.protobuf.Empty\x1a\x19.tensorherd.v1.HostReport\x12<\n\x05Reach\x12\x1b.tensorherd.v1.ReachRequest\x1a\x16.tensorherd.v1.Reached\x12>\n\x06Recall\x12\x1c.tensorherd.v1.RecallRequest\x1a\x16.google.protobuf.Emptyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -48,54 +50,56 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_ASSIGNMENT_SHARDSENTRY']._serialized_options = b'8\001'
   _globals['_ASSIGNMENT_JOBSENTRY']._loaded_options = None
   _globals['_ASSIGNMENT_JOBSENTRY']._serialized_options = b'8\001'
-  _globals['_LOCATEREQUEST']._serialized_start=184
-  _globals['_LOCATEREQUEST']._serialized_end=214
-  _globals['_JOINREQUEST']._serialized_start=216
-  _globals['_JOINREQUEST']._serialized_end=268
-  _globals['_JOINREPLY']._serialized_start=270
-  _globals['_JOINREPLY']._serialized_end=345
-  _globals['_RENEWREQUEST']._serialized_start=347
-  _globals['_RENEWREQUEST']._serialized_end=386
-  _globals['_CERTIFICATE']._serialized_start=388
-  _globals['_CERTIFICATE']._serialized_end=414
-  _globals['_DEVICE']._serialized_start=417
-  _globals['_DEVICE']._serialized_end=601
-  _globals['_PATH']._serialized_start=603
-  _globals['_PATH']._serialized_end=659
-  _globals['_PATHS']._serialized_start=661
-  _globals['_PATHS']._serialized_end=774
-  _globals['_PATHS_TOENTRY']._serialized_start=712
-  _globals['_PATHS_TOENTRY']._serialized_end=774
-  _globals['_HEARTBEAT']._serialized_start=777
-  _globals['_HEARTBEAT']._serialized_end=1522
-  _globals['_HEARTBEAT_LABELSENTRY']._serialized_start=1331
-  _globals['_HEARTBEAT_LABELSENTRY']._serialized_end=1376
-  _globals['_HEARTBEAT_SHARDSENTRY']._serialized_start=1378
-  _globals['_HEARTBEAT_SHARDSENTRY']._serialized_end=1451
-  _globals['_HEARTBEAT_JOBSENTRY']._serialized_start=1453
-  _globals['_HEARTBEAT_JOBSENTRY']._serialized_end=1522
-  _globals['_SHARDREPORT']._serialized_start=1525
-  _globals['_SHARDREPORT']._serialized_end=1913
-  _globals['_PROGRESS']._serialized_start=1915
-  _globals['_PROGRESS']._serialized_end=2008
-  _globals['_TRAFFIC']._serialized_start=2010
-  _globals['_TRAFFIC']._serialized_end=2058
-  _globals['_USAGE']._serialized_start=2061
-  _globals['_USAGE']._serialized_end=2236
-  _globals['_EPOCH']._serialized_start=2238
-  _globals['_EPOCH']._serialized_end=2293
-  _globals['_ASSIGNMENT']._serialized_start=2296
-  _globals['_ASSIGNMENT']._serialized_end=2717
-  _globals['_ASSIGNMENT_SHARDSENTRY']._serialized_start=2565
-  _globals['_ASSIGNMENT_SHARDSENTRY']._serialized_end=2642
-  _globals['_ASSIGNMENT_JOBSENTRY']._serialized_start=2644
-  _globals['_ASSIGNMENT_JOBSENTRY']._serialized_end=2717
-  _globals['_SHARDASSIGNMENT']._serialized_start=2720
-  _globals['_SHARDASSIGNMENT']._serialized_end=3328
-  _globals['_PEER']._serialized_start=3330
-  _globals['_PEER']._serialized_end=3394
-  _globals['_MEMBERSHIP']._serialized_start=3397
-  _globals['_MEMBERSHIP']._serialized_end=3604
-  _globals['_AGENT']._serialized_start=3607
-  _globals['_AGENT']._serialized_end=3876
+  _globals['_RECALLREQUEST']._serialized_start=244
+  _globals['_RECALLREQUEST']._serialized_end=281
+  _globals['_LOCATEREQUEST']._serialized_start=283
+  _globals['_LOCATEREQUEST']._serialized_end=313
+  _globals['_JOINREQUEST']._serialized_start=315
+  _globals['_JOINREQUEST']._serialized_end=367
+  _globals['_JOINREPLY']._serialized_start=369
+  _globals['_JOINREPLY']._serialized_end=444
+  _globals['_RENEWREQUEST']._serialized_start=446
+  _globals['_RENEWREQUEST']._serialized_end=485
+  _globals['_CERTIFICATE']._serialized_start=487
+  _globals['_CERTIFICATE']._serialized_end=513
+  _globals['_DEVICE']._serialized_start=516
+  _globals['_DEVICE']._serialized_end=700
+  _globals['_PATH']._serialized_start=702
+  _globals['_PATH']._serialized_end=758
+  _globals['_PATHS']._serialized_start=760
+  _globals['_PATHS']._serialized_end=873
+  _globals['_PATHS_TOENTRY']._serialized_start=811
+  _globals['_PATHS_TOENTRY']._serialized_end=873
+  _globals['_HEARTBEAT']._serialized_start=876
+  _globals['_HEARTBEAT']._serialized_end=1621
+  _globals['_HEARTBEAT_LABELSENTRY']._serialized_start=1430
+  _globals['_HEARTBEAT_LABELSENTRY']._serialized_end=1475
+  _globals['_HEARTBEAT_SHARDSENTRY']._serialized_start=1477
+  _globals['_HEARTBEAT_SHARDSENTRY']._serialized_end=1550
+  _globals['_HEARTBEAT_JOBSENTRY']._serialized_start=1552
+  _globals['_HEARTBEAT_JOBSENTRY']._serialized_end=1621
+  _globals['_SHARDREPORT']._serialized_start=1624
+  _globals['_SHARDREPORT']._serialized_end=2012
+  _globals['_PROGRESS']._serialized_start=2014
+  _globals['_PROGRESS']._serialized_end=2107
+  _globals['_TRAFFIC']._serialized_start=2109
+  _globals['_TRAFFIC']._serialized_end=2157
+  _globals['_USAGE']._serialized_start=2160
+  _globals['_USAGE']._serialized_end=2335
+  _globals['_EPOCH']._serialized_start=2337
+  _globals['_EPOCH']._serialized_end=2392
+  _globals['_ASSIGNMENT']._serialized_start=2395
+  _globals['_ASSIGNMENT']._serialized_end=2816
+  _globals['_ASSIGNMENT_SHARDSENTRY']._serialized_start=2664
+  _globals['_ASSIGNMENT_SHARDSENTRY']._serialized_end=2741
+  _globals['_ASSIGNMENT_JOBSENTRY']._serialized_start=2743
+  _globals['_ASSIGNMENT_JOBSENTRY']._serialized_end=2816
+  _globals['_SHARDASSIGNMENT']._serialized_start=2819
+  _globals['_SHARDASSIGNMENT']._serialized_end=3427
+  _globals['_PEER']._serialized_start=3429
+  _globals['_PEER']._serialized_end=3493
+  _globals['_MEMBERSHIP']._serialized_start=3496
+  _globals['_MEMBERSHIP']._serialized_end=3703
+  _globals['_AGENT']._serialized_start=3706
+  _globals['_AGENT']._serialized_end=4228
 # @@protoc_insertion_point(module_scope)

@@ -3,6 +3,8 @@
 import grpc
 import warnings
 
+from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from tensorherd.v1 import diagnosis_pb2 as tensorherd_dot_v1_dot_diagnosis__pb2
 from tensorherd.v1 import job_pb2 as tensorherd_dot_v1_dot_job__pb2
 from tensorherd.v1 import model_pb2 as tensorherd_dot_v1_dot_model__pb2
 from tensorherd.v1 import node_pb2 as tensorherd_dot_v1_dot_node__pb2
@@ -222,6 +224,26 @@ class AgentStub(object):
                 request_serializer=tensorherd_dot_v1_dot_job__pb2.LogRequest.SerializeToString,
                 response_deserializer=tensorherd_dot_v1_dot_job__pb2.LogLines.FromString,
                 _registered_method=True)
+        self.ListFailures = channel.unary_unary(
+                '/tensorherd.v1.Agent/ListFailures',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_diagnosis__pb2.Failures.FromString,
+                _registered_method=True)
+        self.Examine = channel.unary_unary(
+                '/tensorherd.v1.Agent/Examine',
+                request_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_diagnosis__pb2.HostReport.FromString,
+                _registered_method=True)
+        self.Reach = channel.unary_unary(
+                '/tensorherd.v1.Agent/Reach',
+                request_serializer=tensorherd_dot_v1_dot_diagnosis__pb2.ReachRequest.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_diagnosis__pb2.Reached.FromString,
+                _registered_method=True)
+        self.Recall = channel.unary_unary(
+                '/tensorherd.v1.Agent/Recall',
+                request_serializer=tensorherd_dot_v1_dot_node__pb2.RecallRequest.SerializeToString,
+                response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                _registered_method=True)
 
 
 class AgentServicer(object):
@@ -256,6 +278,33 @@ class AgentServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListFailures(self, request, context):
+        """The latest of this worker's model processes that have failed.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Examine(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Reach(self, request, context):
+        """Connects to ports of other members.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Recall(self, request, context):
+        """Says where the coordinators are now. A worker that is attached to one takes no notice.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AgentServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -278,6 +327,26 @@ def add_AgentServicer_to_server(servicer, server):
                     servicer.Logs,
                     request_deserializer=tensorherd_dot_v1_dot_job__pb2.LogRequest.FromString,
                     response_serializer=tensorherd_dot_v1_dot_job__pb2.LogLines.SerializeToString,
+            ),
+            'ListFailures': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListFailures,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_diagnosis__pb2.Failures.SerializeToString,
+            ),
+            'Examine': grpc.unary_unary_rpc_method_handler(
+                    servicer.Examine,
+                    request_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_diagnosis__pb2.HostReport.SerializeToString,
+            ),
+            'Reach': grpc.unary_unary_rpc_method_handler(
+                    servicer.Reach,
+                    request_deserializer=tensorherd_dot_v1_dot_diagnosis__pb2.ReachRequest.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_diagnosis__pb2.Reached.SerializeToString,
+            ),
+            'Recall': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recall,
+                    request_deserializer=tensorherd_dot_v1_dot_node__pb2.RecallRequest.FromString,
+                    response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -389,6 +458,114 @@ class Agent(object):
             '/tensorherd.v1.Agent/Logs',
             tensorherd_dot_v1_dot_job__pb2.LogRequest.SerializeToString,
             tensorherd_dot_v1_dot_job__pb2.LogLines.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListFailures(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Agent/ListFailures',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            tensorherd_dot_v1_dot_diagnosis__pb2.Failures.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Examine(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Agent/Examine',
+            google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            tensorherd_dot_v1_dot_diagnosis__pb2.HostReport.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Reach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Agent/Reach',
+            tensorherd_dot_v1_dot_diagnosis__pb2.ReachRequest.SerializeToString,
+            tensorherd_dot_v1_dot_diagnosis__pb2.Reached.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Recall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Agent/Recall',
+            tensorherd_dot_v1_dot_node__pb2.RecallRequest.SerializeToString,
+            google_dot_protobuf_dot_empty__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,7 +4,9 @@ isort:skip_file
 Between a worker's agent and the coordinator."""
 
 from collections import abc as _abc
+from google.protobuf import empty_pb2 as _empty_pb2
 from grpc import aio as _aio
+from tensorherd.v1 import diagnosis_pb2 as _diagnosis_pb2
 from tensorherd.v1 import job_pb2 as _job_pb2
 from tensorherd.v1 import model_pb2 as _model_pb2
 from tensorherd.v1 import node_pb2 as _node_pb2
@@ -99,6 +101,13 @@ class AgentStub:
     """Profiles and proves a model, without loading its weights."""
     Logs: _grpc.UnaryStreamMultiCallable[_job_pb2.LogRequest, _job_pb2.LogLines]
     """What a job has printed here, from the cursor under "" on."""
+    ListFailures: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _diagnosis_pb2.Failures]
+    """The latest of this worker's model processes that have failed."""
+    Examine: _grpc.UnaryUnaryMultiCallable[_empty_pb2.Empty, _diagnosis_pb2.HostReport]
+    Reach: _grpc.UnaryUnaryMultiCallable[_diagnosis_pb2.ReachRequest, _diagnosis_pb2.Reached]
+    """Connects to ports of other members."""
+    Recall: _grpc.UnaryUnaryMultiCallable[_node_pb2.RecallRequest, _empty_pb2.Empty]
+    """Says where the coordinators are now. A worker that is attached to one takes no notice."""
 
 @_typing.type_check_only
 class AgentAsyncStub(AgentStub):
@@ -113,6 +122,13 @@ class AgentAsyncStub(AgentStub):
     """Profiles and proves a model, without loading its weights."""
     Logs: _aio.UnaryStreamMultiCallable[_job_pb2.LogRequest, _job_pb2.LogLines]  # type: ignore[assignment]
     """What a job has printed here, from the cursor under "" on."""
+    ListFailures: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _diagnosis_pb2.Failures]  # type: ignore[assignment]
+    """The latest of this worker's model processes that have failed."""
+    Examine: _aio.UnaryUnaryMultiCallable[_empty_pb2.Empty, _diagnosis_pb2.HostReport]  # type: ignore[assignment]
+    Reach: _aio.UnaryUnaryMultiCallable[_diagnosis_pb2.ReachRequest, _diagnosis_pb2.Reached]  # type: ignore[assignment]
+    """Connects to ports of other members."""
+    Recall: _aio.UnaryUnaryMultiCallable[_node_pb2.RecallRequest, _empty_pb2.Empty]  # type: ignore[assignment]
+    """Says where the coordinators are now. A worker that is attached to one takes no notice."""
 
 class AgentServicer(metaclass=_abc_1.ABCMeta):
     """Served by a worker's agent over mutual TLS, to coordinators only."""
@@ -148,5 +164,36 @@ class AgentServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_job_pb2.LogLines], _abc.AsyncIterator[_job_pb2.LogLines]]:
         """What a job has printed here, from the cursor under "" on."""
+
+    @_abc_1.abstractmethod
+    def ListFailures(
+        self,
+        request: _empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_diagnosis_pb2.Failures, _abc.Awaitable[_diagnosis_pb2.Failures]]:
+        """The latest of this worker's model processes that have failed."""
+
+    @_abc_1.abstractmethod
+    def Examine(
+        self,
+        request: _empty_pb2.Empty,
+        context: _ServicerContext,
+    ) -> _typing.Union[_diagnosis_pb2.HostReport, _abc.Awaitable[_diagnosis_pb2.HostReport]]: ...
+
+    @_abc_1.abstractmethod
+    def Reach(
+        self,
+        request: _diagnosis_pb2.ReachRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_diagnosis_pb2.Reached, _abc.Awaitable[_diagnosis_pb2.Reached]]:
+        """Connects to ports of other members."""
+
+    @_abc_1.abstractmethod
+    def Recall(
+        self,
+        request: _node_pb2.RecallRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
+        """Says where the coordinators are now. A worker that is attached to one takes no notice."""
 
 def add_AgentServicer_to_server(servicer: AgentServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

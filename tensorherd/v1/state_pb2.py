@@ -27,7 +27,7 @@ from tensorherd.v1 import cluster_pb2 as tensorherd_dot_v1_dot_cluster__pb2
 from tensorherd.v1 import model_pb2 as tensorherd_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorherd/v1/state.proto\x12\rtensorherd.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1btensorherd/v1/cluster.proto\x1a\x19tensorherd/v1/model.proto\"]\n\rClusterRecord\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x0c\n\x04term\x18\x02 \x01(\x03\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x0b\n\x03key\x18\x04 \x01(\x0c\x12\x0c\n\x04hold\x18\x05 \x01(\x08\"E\n\x0bTokenRecord\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12&\n\x04info\x18\x02 \x01(\x0b\x32\x18.tensorherd.v1.TokenInfo\"H\n\nNodeRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\"I\n\tSetRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0blast_number\x18\x02 \x01(\x03\x12\x0c\n\x04keep\x18\x03 \x01(\x05\x12\x0b\n\x03job\x18\x04 \x01(\t\"\x83\x02\n\x10\x44\x65ploymentRecord\x12\'\n\x06wanted\x18\x01 \x01(\x0b\x32\x17.tensorherd.v1.Revision\x12)\n\x08previous\x18\x02 \x01(\x0b\x32\x17.tensorherd.v1.Revision\x12*\n\x08replicas\x18\x03 \x03(\x0b\x32\x18.tensorherd.v1.Placement\x12\x0e\n\x06served\x18\x04 \x01(\x08\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x14.tensorherd.v1.Error\x12,\n\x0eupdate_failure\x18\x06 \x01(\x0b\x32\x14.tensorherd.v1.Error\x12\n\n\x02id\x18\x07 \x01(\t\"s\n\x08Revision\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12,\n\x07profile\x18\x02 \x01(\x0b\x32\x1b.tensorherd.v1.ModelProfile\x12\x12\n\ngeneration\x18\x03 \x01(\x03\"\xc9\x01\n\tPlacement\x12\n\n\x02id\x18\x01 \x01(\t\x12*\n\x06shards\x18\x02 \x03(\x0b\x32\x1a.tensorherd.v1.PlacedShard\x12\x11\n\tkv_tokens\x18\x03 \x01(\x03\x12\x12\n\ngeneration\x18\x04 \x01(\x03\x12\x0e\n\x06proven\x18\x05 \x01(\x08\x12\x10\n\x08retiring\x18\x06 \x01(\x08\x12+\n\tsuccessor\x18\x07 \x01(\x0b\x32\x18.tensorherd.v1.Placement\x12\x0e\n\x06mended\x18\x08 \x01(\x08\"\xcf\x01\n\x0bPlacedShard\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\x05\x12\x11\n\tend_layer\x18\x05 \x01(\x05\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x12\n\n\x02id\x18\x07 \x01(\t\x12\x0f\n\x07seconds\x18\x08 \x01(\x01\x12#\n\x05share\x18\t \x01(\x0b\x32\x14.tensorherd.v1.Share\x12\x13\n\x0bpaged_bytes\x18\n \x01(\x03\"m\n\x06\x42\x61\x63kup\x12\x33\n\x07records\x18\x01 \x03(\x0b\x32\".tensorherd.v1.Backup.RecordsEntry\x1a.\n\x0cRecordsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19tensorherd/v1/state.proto\x12\rtensorherd.v1\x1a\x1cgoogle/protobuf/struct.proto\x1a\x1btensorherd/v1/cluster.proto\x1a\x19tensorherd/v1/model.proto\"l\n\rClusterRecord\x12\x0e\n\x06\x66ormat\x18\x01 \x01(\x05\x12\x0c\n\x04term\x18\x02 \x01(\x03\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\x12\x0b\n\x03key\x18\x04 \x01(\x0c\x12\x0c\n\x04hold\x18\x05 \x01(\x08\x12\r\n\x05\x63hain\x18\x06 \x01(\x0c\"E\n\x0bTokenRecord\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12&\n\x04info\x18\x02 \x01(\x0b\x32\x18.tensorherd.v1.TokenInfo\"[\n\nNodeRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06\x64igest\x18\x03 \x01(\t\x12\x10\n\x08\x64raining\x18\x04 \x01(\x08\x12\x11\n\taddresses\x18\x05 \x03(\t\"I\n\tSetRecord\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x13\n\x0blast_number\x18\x02 \x01(\x03\x12\x0c\n\x04keep\x18\x03 \x01(\x05\x12\x0b\n\x03job\x18\x04 \x01(\t\"\x83\x02\n\x10\x44\x65ploymentRecord\x12\'\n\x06wanted\x18\x01 \x01(\x0b\x32\x17.tensorherd.v1.Revision\x12)\n\x08previous\x18\x02 \x01(\x0b\x32\x17.tensorherd.v1.Revision\x12*\n\x08replicas\x18\x03 \x03(\x0b\x32\x18.tensorherd.v1.Placement\x12\x0e\n\x06served\x18\x04 \x01(\x08\x12%\n\x07\x66\x61ilure\x18\x05 \x01(\x0b\x32\x14.tensorherd.v1.Error\x12,\n\x0eupdate_failure\x18\x06 \x01(\x0b\x32\x14.tensorherd.v1.Error\x12\n\n\x02id\x18\x07 \x01(\t\"s\n\x08Revision\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12,\n\x07profile\x18\x02 \x01(\x0b\x32\x1b.tensorherd.v1.ModelProfile\x12\x12\n\ngeneration\x18\x03 \x01(\x03\"\xc9\x01\n\tPlacement\x12\n\n\x02id\x18\x01 \x01(\t\x12*\n\x06shards\x18\x02 \x03(\x0b\x32\x1a.tensorherd.v1.PlacedShard\x12\x11\n\tkv_tokens\x18\x03 \x01(\x03\x12\x12\n\ngeneration\x18\x04 \x01(\x03\x12\x0e\n\x06proven\x18\x05 \x01(\x08\x12\x10\n\x08retiring\x18\x06 \x01(\x08\x12+\n\tsuccessor\x18\x07 \x01(\x0b\x32\x18.tensorherd.v1.Placement\x12\x0e\n\x06mended\x18\x08 \x01(\x08\"\xcf\x01\n\x0bPlacedShard\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x02 \x01(\t\x12\r\n\x05\x64type\x18\x03 \x01(\t\x12\x13\n\x0b\x66irst_layer\x18\x04 \x01(\x05\x12\x11\n\tend_layer\x18\x05 \x01(\x05\x12\x14\n\x0cmemory_bytes\x18\x06 \x01(\x03\x12\n\n\x02id\x18\x07 \x01(\t\x12\x0f\n\x07seconds\x18\x08 \x01(\x01\x12#\n\x05share\x18\t \x01(\x0b\x32\x14.tensorherd.v1.Share\x12\x13\n\x0bpaged_bytes\x18\n \x01(\x03\"m\n\x06\x42\x61\x63kup\x12\x33\n\x07records\x18\x01 \x03(\x0b\x32\".tensorherd.v1.Backup.RecordsEntry\x1a.\n\x0cRecordsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -37,23 +37,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_BACKUP_RECORDSENTRY']._loaded_options = None
   _globals['_BACKUP_RECORDSENTRY']._serialized_options = b'8\001'
   _globals['_CLUSTERRECORD']._serialized_start=130
-  _globals['_CLUSTERRECORD']._serialized_end=223
-  _globals['_TOKENRECORD']._serialized_start=225
-  _globals['_TOKENRECORD']._serialized_end=294
-  _globals['_NODERECORD']._serialized_start=296
-  _globals['_NODERECORD']._serialized_end=368
-  _globals['_SETRECORD']._serialized_start=370
-  _globals['_SETRECORD']._serialized_end=443
-  _globals['_DEPLOYMENTRECORD']._serialized_start=446
-  _globals['_DEPLOYMENTRECORD']._serialized_end=705
-  _globals['_REVISION']._serialized_start=707
-  _globals['_REVISION']._serialized_end=822
-  _globals['_PLACEMENT']._serialized_start=825
-  _globals['_PLACEMENT']._serialized_end=1026
-  _globals['_PLACEDSHARD']._serialized_start=1029
-  _globals['_PLACEDSHARD']._serialized_end=1236
-  _globals['_BACKUP']._serialized_start=1238
-  _globals['_BACKUP']._serialized_end=1347
-  _globals['_BACKUP_RECORDSENTRY']._serialized_start=1301
-  _globals['_BACKUP_RECORDSENTRY']._serialized_end=1347
+  _globals['_CLUSTERRECORD']._serialized_end=238
+  _globals['_TOKENRECORD']._serialized_start=240
+  _globals['_TOKENRECORD']._serialized_end=309
+  _globals['_NODERECORD']._serialized_start=311
+  _globals['_NODERECORD']._serialized_end=402
+  _globals['_SETRECORD']._serialized_start=404
+  _globals['_SETRECORD']._serialized_end=477
+  _globals['_DEPLOYMENTRECORD']._serialized_start=480
+  _globals['_DEPLOYMENTRECORD']._serialized_end=739
+  _globals['_REVISION']._serialized_start=741
+  _globals['_REVISION']._serialized_end=856
+  _globals['_PLACEMENT']._serialized_start=859
+  _globals['_PLACEMENT']._serialized_end=1060
+  _globals['_PLACEDSHARD']._serialized_start=1063
+  _globals['_PLACEDSHARD']._serialized_end=1270
+  _globals['_BACKUP']._serialized_start=1272
+  _globals['_BACKUP']._serialized_end=1381
+  _globals['_BACKUP_RECORDSENTRY']._serialized_start=1335
+  _globals['_BACKUP_RECORDSENTRY']._serialized_end=1381
 # @@protoc_insertion_point(module_scope)

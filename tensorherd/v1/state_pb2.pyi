@@ -32,14 +32,17 @@ class ClusterRecord(_message.Message):
     CERTIFICATE_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
     HOLD_FIELD_NUMBER: _builtins.int
+    CHAIN_FIELD_NUMBER: _builtins.int
     format: _builtins.int
     """The version of everything in the storage."""
     term: _builtins.int
     certificate: _builtins.bytes
-    """The CA, in PEM."""
+    """The CA as it was on the first start, which tokens pin, in PEM."""
     key: _builtins.bytes
     hold: _builtins.bool
     """It was restored from a backup, and no admin has yet allowed chunks to be collected."""
+    chain: _builtins.bytes
+    """Of an operator's own CA: its latest certificate, then those of its issuers."""
     def __init__(
         self,
         *,
@@ -48,10 +51,11 @@ class ClusterRecord(_message.Message):
         certificate: _builtins.bytes = ...,
         key: _builtins.bytes = ...,
         hold: _builtins.bool = ...,
+        chain: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "format", b"format", "hold", b"hold", "key", b"key", "term", b"term"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["certificate", b"certificate", "chain", b"chain", "format", b"format", "hold", b"hold", "key", b"key", "term", b"term"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -92,12 +96,17 @@ class NodeRecord(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     DIGEST_FIELD_NUMBER: _builtins.int
     DRAINING_FIELD_NUMBER: _builtins.int
+    ADDRESSES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Derived from the worker's public key."""
     name: _builtins.str
     digest: _builtins.str
     """The SHA-256 of the node's secret."""
     draining: _builtins.bool
+    @_builtins.property
+    def addresses(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Where its agent last listened, for a coordinator that has moved."""
+
     def __init__(
         self,
         *,
@@ -105,10 +114,11 @@ class NodeRecord(_message.Message):
         name: _builtins.str = ...,
         digest: _builtins.str = ...,
         draining: _builtins.bool = ...,
+        addresses: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["digest", b"digest", "draining", b"draining", "id", b"id", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["addresses", b"addresses", "digest", b"digest", "draining", b"draining", "id", b"id", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,19 +1,18 @@
-"""Keys, signing requests, and the cluster's certificate authority."""
+"""Keys, signing requests and certificates, as their holders and verifiers see them."""
 
 import datetime
 import hashlib
-import ipaddress
 import secrets
 import ssl
 import tempfile
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import NameOID
 
 from tensorherd.errors import InvalidRequest
 
@@ -21,9 +20,12 @@ COORDINATOR = "coordinator.tensorherd"
 """The name that callers verify, which only coordinators' certificates carry."""
 
 # gRPC cannot skip verification, and Python 3.11 shows only a server's leaf. So the leaf carries the CA, for a
-# newcomer to check against the pin in its token. The arc 2.25 takes any UUID without registration.
-_CA_EXTENSION = x509.ObjectIdentifier("2.25.215378196470836318592447123078105461203")
-_CLOCK_SKEW = datetime.timedelta(days=1)
+# newcomer to check against the pin in its token, and the CA's latest certificate if it has been renewed since. The
+# arc 2.25 takes any UUID without registration.
+PINNED_CA = x509.ObjectIdentifier("2.25.215378196470836318592447123078105461203")
+RENEWED_CA = x509.ObjectIdentifier("2.25.215378196470836318592447123078105461203.1")
+CLOCK_SKEW = datetime.timedelta(days=1)
+"""A certificate is valid from this long before it was issued."""
 _PEM = serialization.Encoding.PEM
 
 
@@ -44,7 +46,7 @@ class Credentials:
     def renew_at(self) -> float:
         """Halfway through the certificate's life, in seconds since 1970."""
         certificate = x509.load_pem_x509_certificate(self.certificate)
-        issued = certificate.not_valid_before_utc + _CLOCK_SKEW
+        issued = certificate.not_valid_before_utc + CLOCK_SKEW
         return (issued.timestamp() + certificate.not_valid_after_utc.timestamp()) / 2
 
     def __repr__(self) -> str:
@@ -55,6 +57,7 @@ def tls_context(credentials: Credentials, *, server: bool) -> ssl.SSLContext:
     """For mutual TLS within the cluster."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server else ssl.PROTOCOL_TLS_CLIENT)
     context.verify_mode, context.minimum_version = ssl.CERT_REQUIRED, ssl.TLSVersion.TLSv1_3
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # An operator's CA need not be a root.
     context.load_verify_locations(cadata=credentials.authority.decode())
     load_credentials(context, credentials)
     return context
@@ -75,7 +78,7 @@ def new_key() -> bytes:
 
 
 def signing_request(key: bytes) -> bytes:
-    builder = x509.CertificateSigningRequestBuilder().subject_name(_subject("tensorherd"))
+    builder = x509.CertificateSigningRequestBuilder().subject_name(common_name("tensorherd"))
     return builder.sign(_private(key), hashes.SHA256()).public_bytes(_PEM)
 
 
@@ -96,85 +99,36 @@ def key_id(key: ec.EllipticCurvePublicKey) -> str:
 
 
 def pinned_authority(leaf: bytes, pin: bytes) -> bytes | None:
-    """The CA that a coordinator's certificate (DER) carries, if it is the one pinned."""
+    """The CA that a coordinator's certificate (DER) carries, if it is the one pinned or has the same key."""
     try:
-        extension = x509.load_der_x509_certificate(leaf).extensions.get_extension_for_oid(_CA_EXTENSION)
-        authority = x509.load_der_x509_certificate(extension.value.public_bytes())
-    except (ValueError, x509.ExtensionNotFound):
+        carried = {each.oid: each.value for each in x509.load_der_x509_certificate(leaf).extensions}
+        pinned, latest = (
+            x509.load_der_x509_certificate(each.public_bytes())
+            for each in (carried[PINNED_CA], carried.get(RENEWED_CA, carried[PINNED_CA]))
+        )
+        same = pinned.fingerprint(hashes.SHA256()) == pin and pinned.public_key() == latest.public_key()
+    except (ValueError, KeyError, UnsupportedAlgorithm, x509.DuplicateExtension):
         return None
-    return authority.public_bytes(_PEM) if authority.fingerprint(hashes.SHA256()) == pin else None
+    return latest.public_bytes(_PEM) if same else None
 
 
-class Authority:
-    """The one CA of a cluster."""
-
-    def __init__(self, certificate: bytes, key: bytes) -> None:
-        self.certificate, self.key = certificate, key
-        self._parsed = x509.load_pem_x509_certificate(certificate)
-        self.pin = self._parsed.fingerprint(hashes.SHA256())
-
-    @classmethod
-    def create(cls) -> "Authority":
-        key = new_key()
-        public = _private(key).public_key()
-        name = _subject(f"tensorherd CA {key_id(public)[:8]}")
-        builder = (
-            _builder(name, name, public, datetime.timedelta(days=50 * 365).total_seconds())
-            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(x509.KeyUsage(False, False, False, False, False, True, True, False, False), critical=True)
-        )
-        return cls(builder.sign(_private(key), hashes.SHA256()).public_bytes(_PEM), key)
-
-    def issue(self, name: str, key: ec.EllipticCurvePublicKey, seconds: float, hosts: Sequence[str] = ()) -> bytes:
-        """With `hosts`, it is for a web server at those, and proves nothing within the cluster."""
-        uses = x509.ExtendedKeyUsage(
-            [ExtendedKeyUsageOID.SERVER_AUTH, *[ExtendedKeyUsageOID.CLIENT_AUTH] * (not hosts)]
-        )
-        names = (
-            [_host_name(each) for each in hosts if not each.endswith(".tensorherd")] if hosts else [x509.DNSName(name)]
-        )
-        builder = (
-            _builder(_subject(name), self._parsed.subject, key, seconds)
-            .add_extension(x509.BasicConstraints(ca=False, path_length=None), critical=True)
-            .add_extension(x509.SubjectAlternativeName(names), critical=False)
-            .add_extension(x509.AuthorityKeyIdentifier.from_issuer_public_key(_private(self.key).public_key()), False)
-            .add_extension(uses, critical=False)
-        )
-        if name == COORDINATOR:
-            carried = self._parsed.public_bytes(serialization.Encoding.DER)
-            builder = builder.add_extension(x509.UnrecognizedExtension(_CA_EXTENSION, carried), critical=False)
-        return builder.sign(_private(self.key), hashes.SHA256()).public_bytes(_PEM)
-
-    def credentials(self, name: str, seconds: float, hosts: Sequence[str] = ()) -> Credentials:
-        """A new key with its certificate."""
-        key = new_key()
-        return Credentials(self.certificate, key, self.issue(name, _private(key).public_key(), seconds, hosts))
+def untimely(leaf: bytes, authority: bytes) -> str:
+    """Why this host's clock makes it refuse a certificate (DER) or its CA. gRPC would only say that TLS failed."""
+    now = datetime.datetime.now(datetime.UTC)
+    for whose, certificate, remedy in (
+        ("CA", x509.load_pem_x509_certificate(authority), "set the clocks, or renew the CA"),
+        ("certificate", x509.load_der_x509_certificate(leaf), "set the clocks"),
+    ):
+        if not (start := certificate.not_valid_before_utc) <= now <= (end := certificate.not_valid_after_utc):
+            return f"its {whose} is valid from {start:%F} to {end:%F}, and it is {now:%F} here; {remedy}"
+    return ""
 
 
-def _host_name(host: str) -> x509.GeneralName:
-    try:
-        return x509.IPAddress(ipaddress.ip_address(host))
-    except ValueError:
-        return x509.DNSName(host.encode("idna").decode())
+def common_name(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
 
 
 def _private(key: bytes) -> ec.EllipticCurvePrivateKey:
     loaded = serialization.load_pem_private_key(key, password=None)
     assert isinstance(loaded, ec.EllipticCurvePrivateKey)
     return loaded
-
-
-def _subject(name: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
-
-
-def _builder(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePublicKey, seconds: float
-) -> x509.CertificateBuilder:
-    now = datetime.datetime.now(datetime.UTC)
-    return (
-        x509.CertificateBuilder(issuer, subject, key, x509.random_serial_number())
-        .not_valid_before(now - _CLOCK_SKEW)
-        .not_valid_after(now + datetime.timedelta(seconds=seconds))
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key), critical=False)
-    )

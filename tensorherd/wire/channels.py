@@ -11,9 +11,10 @@ from typing import Any
 import grpc
 
 from tensorherd.errors import Disconnected, TensorherdError, Unauthenticated
+from tensorherd.release import USER_AGENT
 from tensorherd.tokens import Token
 from tensorherd.units import Address
-from tensorherd.wire.certificates import COORDINATOR, Credentials, holder_name, pinned_authority
+from tensorherd.wire.certificates import COORDINATOR, Credentials, holder_name, pinned_authority, untimely
 
 MAX_MESSAGE_BYTES, MAX_REPLY_BYTES = 4 * 2**20, 2**31 - 1
 """From a caller, which may be a stranger; and from a server, whose certificate has been checked."""
@@ -36,6 +37,7 @@ def _dial_options(name: str, keepalive: float) -> Options:
         *keepalive_options(keepalive),
         ("grpc.max_receive_message_length", MAX_REPLY_BYTES),
         ("grpc.ssl_target_name_override", name),
+        ("grpc.primary_user_agent", USER_AGENT),
         ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 1000),
@@ -120,4 +122,6 @@ def _greet(token: Token, address: Address, timeout: float) -> Contact:
     authority = pinned_authority(leaf or b"", token.pin)
     if authority is None:
         raise Unauthenticated(f"the token is for another cluster than the one at {address}")
+    if cause := untimely(leaf or b"", authority):
+        raise Disconnected(f"the coordinator at {address} cannot be trusted: {cause}")
     return Contact(token, address, authority, local_host)

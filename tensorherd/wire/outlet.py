@@ -35,7 +35,7 @@ class Outlet:
 
     def seconds(self, size: float) -> float:
         """For so many bytes to arrive."""
-        return self._link.latency + size / self._link.rate if self._link and self.is_open else 0
+        return self._link.latency + size / self._link.rate if self._link else 0
 
     def aim(self, peer: Peer) -> None:
         self.dialer.aim(peer)
@@ -62,7 +62,7 @@ class Outlet:
                 self._turned()
                 await run_together(link.watch(), drain())
             finally:
-                self._queue = None
+                self._link = self._queue = None  # A call that is kept would keep its connection open.
                 self._turned()
 
         return use

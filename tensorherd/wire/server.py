@@ -15,6 +15,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tensorherd.errors import ConfigError, HangingUp, TensorherdError
+from tensorherd.release import check_protocol
 from tensorherd.settings import DaemonSettings
 from tensorherd.tasks import run_together
 from tensorherd.units import Address
@@ -55,14 +56,18 @@ class Call:
         holder = b"".join(context.peer_identities() or ()).decode()  # Each of our certificates has one name.
         return cls(service, method, dict(tuple(context.invocation_metadata() or ())), holder)
 
+    @property
+    def user_agent(self) -> str:
+        return str(self.metadata.get("user-agent", ""))
+
 
 Guard = Callable[[Call], Callable[[], object]]
 """Returns a check that raises unless the call may go on. It runs first, and again while a stream lasts."""
 
 
 class _Guarded(grpc.aio.ServerInterceptor):
-    def __init__(self, guard: Guard) -> None:
-        self._guard = guard
+    def __init__(self, guard: Guard, daemon: str) -> None:
+        self._guard, self._daemon = guard, daemon
         self.greeting: tuple[tuple[str, str], ...] = ()
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
@@ -76,8 +81,9 @@ class _Guarded(grpc.aio.ServerInterceptor):
 
         async def guarded(request: Any, context: Context) -> Any:
             async with _reporting(path, context):
-                check = self._guard(Call.of(context, path))
+                check = self._guard(call := Call.of(context, path))
                 check()
+                check_protocol(call.user_agent, self._daemon)
                 if self.greeting:
                     await context.send_initial_metadata(self.greeting)
                 if inspect.isawaitable(outcome := behaviour(request, context)):
@@ -142,7 +148,7 @@ class Server:
             ("grpc.keepalive_permit_without_calls", 1),
             ("grpc.http2.min_ping_interval_without_data_ms", 100),
         ]
-        self.guarded = _Guarded(guard)
+        self.guarded = _Guarded(guard, "the worker" if mutual else "the coordinator")
         """Its `greeting` is metadata for every caller that passes the guard."""
         self.grpc = grpc.aio.server(interceptors=[self.guarded], options=options)
         self._settings, self._credentials, self._mutual = settings, credentials, mutual

@@ -1,6 +1,7 @@
 """A worker's processes, seen from outside."""
 
 import contextlib
+import os
 import re
 from pathlib import Path
 
@@ -36,3 +37,10 @@ def shard_peak(daemon):
         process.memory_full_info(),
     )
     return int(peak[1]) * 1024 - (now.rss - now.uss)
+
+
+def patched(folder, code):
+    """A launcher under which `code` runs before the daemon does, with `tensorherd.release` as `release`."""
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(f"from tensorherd import release\n{code}\n")
+    return ["env", f"PYTHONPATH={os.pathsep.join(filter(None, (str(folder), os.environ.get('PYTHONPATH'))))}"]

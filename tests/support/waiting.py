@@ -1,5 +1,7 @@
 import time
 
+from google.protobuf.empty_pb2 import Empty
+
 from tensorherd import Unavailable
 
 
@@ -29,3 +31,7 @@ def answers(client):
         return client.status()
     except Unavailable:
         return None
+
+
+def stored_records(client):
+    return {each.key: each.value for each in client.connection.stream("Backup", Empty())}

@@ -16,10 +16,10 @@ from tensorherd.v1.node_pb2 import Peer, ShardAssignment, ShardReport
 from tensorherd.v1.parameters_pb2 import Pieces, PullRequest
 from tensorherd.v1.parameters_pb2_grpc import add_ParametersServicer_to_server
 from tensorherd.weights.source import read_tensors
-from tensorherd.wire.certificates import holder_name
+from tensorherd.wire.certificates import COORDINATOR, holder_name
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.link import PURPOSE_KEY
-from tensorherd.wire.server import Call, Context, Server
+from tensorherd.wire.server import REFLECTION, Call, Context, Server
 from tensorherd.wire.tensors import SLOW_LINK, batches, decode, dtype_name, from_bytes
 from tensorherd.worker.identity import IdentityFile
 from tensorherd.worker.parameters.table import Table, Tensors
@@ -111,6 +111,8 @@ class ParameterShard:
     def _guard(self, call: Call) -> Callable[[], None]:
         def check() -> None:
             known = (holder_name("operator", key) for key in self._assignment.parameters.operators)
+            if (call.holder, call.service) == (COORDINATOR, REFLECTION):
+                return
             if call.holder not in known or call.metadata.get(PURPOSE_KEY) != self._assignment.id:
                 raise PermissionDenied("this shard does not know the caller, or is not the one that it wants")
 

@@ -1,9 +1,11 @@
 """An agent's child, which does one task: it measures, describes or profiles a model, or runs a shard."""
 
 import asyncio
+import faulthandler
 import logging
 import multiprocessing
 import os
+import signal
 import socket
 import sys
 from typing import NoReturn
@@ -19,6 +21,7 @@ from tensorherd.weights.checkpoint import Layout
 from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.proving.profile import profile
 from tensorherd.worker.engine.speed import measure
+from tensorherd.worker.output import SEE_LOGS
 from tensorherd.worker.parameters.shard import ParameterShard
 from tensorherd.worker.pipe import Pipe
 from tensorherd.worker.shard.compute import ComputeThread
@@ -29,11 +32,15 @@ from tensorherd.worker.store.origins import describe, open_origin
 log = logging.getLogger(__name__)
 
 
-def main(end: socket.socket, settings: WorkerSettings) -> None:
+def main(end: socket.socket, output: socket.socket, settings: WorkerSettings) -> None:
     os.setsid()
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(output.fileno(), stream.fileno())
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)
     # Under any other method, the locks that numba and tqdm make would outlive a killed process as named semaphores.
     multiprocessing.set_start_method("fork", force=True)
-    start_logging(settings.log_level)
+    start_logging(settings.log_level, captured=True)
     # The compute thread takes the GIL between kernels, and must not wait the default 5 ms for it.
     sys.setswitchinterval(0.0005)
     asyncio.run(_serve(end, settings))
@@ -47,7 +54,7 @@ async def _serve(end: socket.socket, settings: WorkerSettings) -> NoReturn:
     except Exception as error:
         if not isinstance(error, TensorherdError):
             log.exception("a shard process failed")
-            error = TensorherdError(f"{type(error).__name__}: {error}")
+            error = TensorherdError(f"{type(error).__name__}: {error}{SEE_LOGS}")
         pipe.send(TaskReport(error=to_message(error)))
     os._exit(0)  # The compute thread cannot be interrupted.
 

@@ -100,9 +100,9 @@ class StoreService:
             return await _run(self._disk, self._take, request)
 
     async def Keep(self, request: PutRequest, context: Context) -> PutReply:
-        _check_keys(request.key, request.base)
         if await self._admit(context) != self._host.id:
             raise PermissionDenied("only this worker's own shards may cache what they convert")
+        _check_keys(request.key, request.base)
         await _run(self._disk, self._host.cache, request.key, Chunk(request.chunk))
         return PutReply()
 
