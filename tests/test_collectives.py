@@ -1,4 +1,5 @@
 import functools
+import json
 import os
 import random
 import subprocess
@@ -179,9 +180,46 @@ def test_tensors_made_in_inference_mode_are_reduced_in_place(client, size):
         assert all((each == 2).all() for each in given)
 
 
-def test_a_small_tensor_does_not_inherit_the_rounding_of_a_large_one(client):
-    small = torch.randn(100_000, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize("call", ["all_reduce", "reduce_scatter"])
+def test_layers_that_pass_through_new_buffers_get_none_of_each_others_rounding_and_lose_nothing(client, call):
+    """As under FSDP2. They have one size and one norm, and each is large where the other is small."""
+    layers = torch.randn(2, 2, 4, 2**14, generator=torch.Generator().manual_seed(0))
+    layers[0, :, ::2] *= 1e-4
+    layers[1, :, 1::2] *= 1e-4
+
+    def steps(group):
+        reduce = functools.partial(getattr(group, call), compress="int8")
+        made = [[reduce(each[group.rank].clone()).clone() for each in layers] for _ in range(32)]
+        return torch.stack([torch.stack(each) for each in made])
+
     with members(client, 2) as groups:
-        for given in (small * 1e4, small):
-            error = (reduced(groups, [given] * 2, compress="int8")[0] - 2 * given).norm()
-            assert error < 0.02 * (2 * given).norm()
+        found = on_each(groups, steps)[0]
+    exact = layers.sum(1)[:, : found.shape[2]]
+    each_step, overall = ((each - exact).norm(dim=-1) / exact.norm(dim=-1) for each in (found, found.mean(0)))
+    assert each_step.max() < 0.02
+    assert (overall < each_step[0] / 2).all()
+
+
+@pytest.mark.parametrize("memory", ["kept", "new"])
+def test_what_rounding_takes_from_a_gradient_is_added_to_its_next_sum(client, memory):
+    given = torch.randn(2, 2**16, generator=torch.Generator().manual_seed(0))
+
+    def steps(group):
+        kept = torch.empty(2**16)
+
+        def step():
+            buffer = kept if memory == "kept" else torch.empty(2**16)
+            return group.all_reduce(buffer.copy_(given[group.rank]), compress="int8").clone()
+
+        return torch.stack([step() for _ in range(32)])
+
+    with members(client, 2) as groups:
+        errors = on_each(groups, steps)[0] - given.sum(0)
+    assert errors.sum(0).norm() < 1.2 * errors[0].norm()
+
+
+@pytest.mark.long
+def test_a_receive_from_a_rank_that_has_died_raises_at_once(cluster):
+    survivor, victim = start_ranks(cluster.token, 2, "bereaved")
+    assert json.loads(survivor.communicate(timeout=60)[0]) == "rank 1 left the group, or died"
+    victim.communicate()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from tensorherd.collectives.feedback import Residual
 from tensorherd.collectives.post import Post
 from tensorherd.collectives.routes import Tree
 from tensorherd.v1.link_pb2 import Tensor
@@ -33,7 +34,7 @@ class Piece:
     """This rank's, and then the result's place."""
     up: Tree | None = None
     down: Tree | None = None
-    residual: torch.Tensor | None = None
+    residual: Residual | None = None
     parts: dict[int, torch.Tensor] = field(default_factory=dict)
 
 
@@ -66,7 +67,7 @@ class Flow:
                 self._send([piece.up[rank]], at, total, piece.residual)
                 return piece.down is None
             total = total / divisor if divisor > 1 else total
-            piece.values.copy_(self._send(after[at], ~at, total, piece.residual, divisor, kept=True))
+            piece.values.copy_(self._send(after[at], ~at, total, piece.residual, kept=True))
             return True
 
         while done < len(pieces):
@@ -101,8 +102,7 @@ class Flow:
         ranks: Sequence[int],
         label: int,
         values: torch.Tensor,
-        residual: torch.Tensor | None = None,
-        divisor: int = 1,
+        residual: Residual | None = None,
         *,
         kept: bool = False,
     ) -> torch.Tensor:
@@ -113,12 +113,12 @@ class Flow:
             codec, payload = self.compression.apply(to_bytes(values), dtype_name(values.dtype), self.rate)
             self.post.send(ranks, self.box, label, payload, codec.encode().ljust(_CODEC_BYTES))
             return values
-        wanted = values if residual is None else torch.add(values.float(), residual, alpha=1 / divisor)
+        wanted = residual.added_to(values) if residual else values
         made = encode(wanted, self.compression, self.rate, self.rounding)
         self.post.send(ranks, self.box, label, made.SerializeToString())
-        read = decode(made) if kept or residual is not None else values
-        if residual is not None:  # One overflow, as loss scaling provokes, must not stay in every later sum.
-            torch.sub(wanted, read, out=residual).mul_(divisor).nan_to_num_(0, 0, 0)
+        read = decode(made) if kept or residual else values
+        if residual:
+            residual.keep(wanted, made, read)
         return read
 
     def _read(self, body: bytearray, like: torch.Tensor) -> torch.Tensor:

@@ -254,7 +254,7 @@ class Team:
         started, sent = _idle_clock(), self._post.sent_bytes
         with self._post.in_step():
             if compress == "int8" and pieces:
-                residuals = self._residuals.of(known_as, [piece.values for piece in pieces])
+                residuals = self._residuals.of(known_as, [piece.values.numel() for piece in pieces])
                 for piece, residual in zip(pieces, residuals, strict=True):
                     piece.residual = residual
             self._flow(box, compress).along(pieces, combine, divisor)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import sys
 import time
 
@@ -87,6 +88,17 @@ def letters():
     distributed.barrier()
     distributed.irecv(torch.zeros(1), other)
     return found.flatten().tolist()
+
+
+def bereaved():
+    tensorherd.init_process_group()
+    distributed.barrier()
+    if distributed.get_rank():
+        os.kill(os.getpid(), signal.SIGKILL)
+    try:
+        distributed.recv(torch.zeros(1), 1)
+    except tensorherd.Unavailable as error:
+        return str(error)
 
 
 def under_torchrun():
