@@ -61,6 +61,7 @@ class LaneGroup(Group):
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if not self._lanes or not 0 < tensor.nbytes <= DIRECT_BYTES:
             return super().all_reduce(tensor)
+        self.meeting.check()  # Nothing more goes to a rank that has been shut out, though it may still answer.
         own, header = tensor.cpu().contiguous(), _HEADER.pack(next(self._sums), tensor.nbytes)
         try:
             for lane in self._lanes.values():  # Its buffer has room, so this waits for no reader.
@@ -93,17 +94,16 @@ class LaneGroup(Group):
             meeting.set(f"lane {self.rank}", b"%d" % listener.getsockname()[1])
             if not all(ports := [int(meeting.get(f"lane {rank}")) for rank in range(self.size)]):
                 return
+            serving, dialling = (tls_context(ends.credentials, server=each) for each in (True, False))
             for rank, (host, name) in enumerate(ends.members[: self.rank]):
-                lane = sockets.dial(
-                    tls_context(ends.credentials, server=False), Address(host, ports[rank]), name, OPEN_SECONDS
-                )
+                lane = sockets.dial(dialling, Address(host, ports[rank]), name, OPEN_SECONDS)
                 self._keep(rank, lane).sendall(_HELLO.pack(meeting.generation, self.rank))
             listener.settimeout(OPEN_SECONDS)
             for _ in range(self.rank + 1, self.size):
-                self._accept(listener.accept()[0])
+                self._accept(serving, listener.accept()[0])
 
-    def _accept(self, plain: socket.socket) -> None:
-        lane, name = sockets.accept(tls_context(self._ends.credentials, server=True), plain, OPEN_SECONDS)
+    def _accept(self, context: ssl.SSLContext, plain: socket.socket) -> None:
+        lane, name = sockets.accept(context, plain, OPEN_SECONDS)
         generation, rank = _HELLO.unpack(sockets.read_exactly(lane, _HELLO.size))
         if (
             generation != self.meeting.generation
