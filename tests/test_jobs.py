@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import itertools
 import json
 import os
 import pwd
@@ -12,10 +13,14 @@ import tarfile
 import tempfile
 import textwrap
 import urllib.request
+from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tensorherd import (
     AlreadyExists,
@@ -30,8 +35,15 @@ from tensorherd import (
 )
 from tensorherd.client.tensors import StateDict
 from tensorherd.client.training.workdir import pack
+from tensorherd.coordinator.state import ClusterState
+from tensorherd.coordinator.training import queue
+from tensorherd.settings import CoordinatorSettings
 from tensorherd.specs import PublicationSpec
+from tensorherd.training import JobSpec
+from tensorherd.v1.job_pb2 import JobRecord
 from tensorherd.wire.server import check_free
+from tensorherd.worker.jobs import logs
+from tests.support.cases import mostly_long
 from tests.support.command import fails, run, succeeds
 from tests.support.faults import says
 from tests.support.processes import is_gone
@@ -302,6 +314,71 @@ def test_cancel_leaves_no_process_even_one_that_is_detached_and_deaf(user):
     user.jobs.cancel(job)
     assert all(map(is_dead, processes))
     assert user.jobs.status(job).state == "cancelled"
+
+
+@pytest.mark.parametrize("killed", mostly_long([([1],), ([0],), ([0, 1],)], ([1],)), ids=str)
+def test_no_process_outlives_a_kill_of_its_warden_and_the_job_starts_again(user, killed):
+    source = """
+        child = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        print(json.dumps([os.getpid(), child.pid]))
+        wait_for_gate()
+    """
+    [[rank, child]] = user.reports(job := user.submit(source), 1)
+    wardens = [psutil.Process(rank).parents()[at] for at in killed]
+    assert all("tensorherd.worker.jobs.warden" in each.cmdline() for each in wardens)
+    for signalled in (signal.SIGSTOP, signal.SIGKILL):
+        for each in wardens:
+            each.send_signal(signalled)
+    if len(killed) == 2:
+        os.kill(child, signal.SIGKILL)
+    user.reports(job, 1, restarts=1)
+    assert (is_dead(rank), is_dead(child)) == (True, True)
+
+
+def test_a_submission_whose_files_are_pushed_out_sends_them_again_and_no_other_does(user, monkeypatch):
+    call, submitted = user.client.connection.call, []
+
+    def overtaken(method, request, **options):
+        if method == "Submit":
+            if not submitted:
+                user.client.weights.publish("job-files", {"other": torch.randn(3)})
+            submitted.append(request.files.revision)
+        return call(method, request, **options)
+
+    monkeypatch.setattr(user.client.connection, "call", overtaken)
+    user.submit(nodes=4)
+    assert len(submitted) == len({*submitted}) == 2
+    with pytest.raises(NotFound):
+        user.submit(on=["files"])
+    assert len(submitted) == 3
+
+
+@settings(max_examples=50)
+@given(st.lists(st.tuples(st.sampled_from(["write", "restart", "read"]), st.integers(1, 30)), max_size=12))
+def test_a_reader_of_a_log_gets_every_line_once_or_is_told_of_the_gap(turns):
+    with tempfile.TemporaryDirectory() as name, mock.patch.multiple(logs, FILE_BYTES=30, BATCH_BYTES=10):
+        writer, written, cursor, seen = logs.LogWriter(folder := Path(name), 0), 0, 0, []
+        for turn, count in [*turns, ("read", 1000)]:
+            writer = logs.LogWriter(folder, 0) if turn == "restart" else writer
+            if turn == "write":
+                for number in range(written, written := written + count):
+                    writer.write(0, b"%d\n" % number)
+            for lines, after in itertools.islice(logs.read(folder, cursor), count * (turn == "read")):
+                seen, cursor = seen + [int(text) if rank == 0 else None for _, rank, text in lines], after
+        assert len(list(folder.iterdir())) <= logs.KEPT_FILES
+    numbers = [each for each in seen if each is not None]
+    gaps = [late for early, late in itertools.pairwise([-1, *numbers]) if late != early + 1]
+    assert numbers == sorted({*numbers}) and [-1, *numbers][-1] == written - 1
+    assert gaps == [late for early, late in itertools.pairwise(seen) if early is None and late is not None]
+
+
+@pytest.mark.parametrize(("minutes", "first"), [(19, "urgent"), (20, "patient")])
+def test_a_priority_grows_by_one_in_ten_minutes_of_waiting(minutes, first):
+    state = ClusterState(CoordinatorSettings())
+    for name, priority, since in (("urgent", 2, 60 * minutes), ("patient", 0, 0)):
+        spec = JobSpec(command=["true"], name=name, priority=priority).to_struct()
+        state.apply(f"job/{name}", JobRecord(id=name, spec=spec, state="queued", submitted_at=since), 0)
+    assert queue.waiting(state, 60 * minutes)[0].spec.name == first
 
 
 def test_a_mistake_is_named_and_starts_nothing(cluster, user):

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorherd.client.training.workdir import pack
-from tensorherd.errors import InvalidRequest, NotFound, Unavailable, look_up
+from tensorherd.errors import InvalidRequest, NeedsUpload, Unavailable, look_up
 from tensorherd.specs import PublicationSpec
 from tensorherd.states import ENDED_JOBS
 from tensorherd.training import ARCHIVE, JOB_FILES, JobSpec
@@ -46,15 +46,15 @@ class Jobs:
     def submit_spec(self, spec: JobSpec) -> str:
         record, files = JobRecord(id=secrets.token_hex(8), spec=spec.to_struct()), _Archive(pack(spec.workdir))
         for tries_left in reversed(range(SUBMIT_TRIES)):
-            number = self._client.weights.write_source(PublicationSpec(name=JOB_FILES, keep=1), files, {}, reuse=True)[
-                0
-            ]
+            number, _ = self._client.weights.write_source(
+                PublicationSpec(name=JOB_FILES, keep=1), files, {}, reuse=True
+            )
             record.files.CopyFrom(PinnedModel(revision=str(number)))
             try:
                 self._client.connection.call("Submit", record)
                 break
-            except NotFound as error:  # Another submission may have pushed the files out.
-                if not tries_left or "files" not in str(error):
+            except NeedsUpload:  # Another submission has pushed the files out.
+                if not tries_left:
                     raise
         return spec.name
 

@@ -14,7 +14,7 @@ from tensorherd.coordinator.planning.policies import find_placement
 from tensorherd.coordinator.state import Job
 from tensorherd.coordinator.training import progress, queue, servers
 from tensorherd.coordinator.workers import Workers
-from tensorherd.errors import AlreadyExists, DoesNotFit, InvalidRequest, NotFound, Overloaded, Unavailable, look_up
+from tensorherd.errors import AlreadyExists, DoesNotFit, InvalidRequest, NeedsUpload, Overloaded, Unavailable, look_up
 from tensorherd.states import JobState
 from tensorherd.tasks import wait_for_event
 from tensorherd.training import JOB_FILES, JobSpec
@@ -55,7 +55,7 @@ class JobService:
                 raise Overloaded(f"the queue is full, at {MOST_WAITING} jobs")
             versions = (each.model for each in versions_of(state, HERD + JOB_FILES))
             if (files := next((each for each in versions if each.revision == asked.files.revision), None)) is None:
-                raise NotFound("the job's files are not in the store")
+                raise NeedsUpload("the job's files are not in the store")
             record = JobRecord(
                 id=asked.id, spec=spec.to_struct(), files=files, state=JobState.QUEUED, submitted_at=time.time()
             )
