@@ -89,14 +89,17 @@ class ServerService:
 
         def decide() -> Changes:
             self._access.check_write(self._access.digest(call), spec.snapshots)
-            if (old := state.servers.get(spec.name)) and old.spec != spec:
+            old = state.servers.get(spec.name)
+            if asked.HasField("id") and not (old and old.record.id == asked.id):
+                raise NotFound(f"the parameter server {spec.name} has been removed")
+            if old and old.spec != spec:
                 differing = min(key for key in ServerSpec.model_fields if getattr(old.spec, key) != getattr(spec, key))
                 raise AlreadyExists(
                     f"the parameter server {spec.name} exists, with another {differing}; remove it first"
                 )
             if not old and not any("parameters" in node.heartbeat.roles for node in state.nodes.values()):
                 raise DoesNotFit("no worker keeps parameters; start one with --role serve,store,parameters")
-            record = copy.copy(old.record) if old else ServerRecord(spec=spec.to_struct())
+            record = copy.copy(old.record) if old else ServerRecord(id=secrets.token_hex(8), spec=spec.to_struct())
             newer = not record.HasField("latest") or asked.snapshot.version > record.latest.version
             if asked.HasField("snapshot") and newer and asked.generation == record.generation:
                 versions = {each.model.revision: each for each in versions_of(state, HERD + spec.snapshots)}

@@ -28,7 +28,7 @@ from tensorherd.v1 import link_pb2 as tensorherd_dot_v1_dot_link__pb2
 from tensorherd.v1 import model_pb2 as tensorherd_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorherd/v1/parameters.proto\x12\rtensorherd.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x18tensorherd/v1/link.proto\x1a\x19tensorherd/v1/model.proto\"T\n\x08Snapshot\x12)\n\x05model\x18\x01 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModel\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0c\n\x04size\x18\x03 \x01(\x03\"\xc6\x01\n\x0cServerRecord\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\'\n\x06latest\x18\x02 \x01(\x0b\x32\x17.tensorherd.v1.Snapshot\x12\x12\n\ngeneration\x18\x03 \x01(\x03\x12&\n\x05start\x18\x04 \x01(\x0b\x32\x17.tensorherd.v1.Snapshot\x12*\n\x06shards\x18\x05 \x03(\x0b\x32\x1a.tensorherd.v1.ServerShard\"M\n\x0bServerShard\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\x9a\x01\n\x0b\x46indRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x04spec\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct\x12)\n\x08snapshot\x18\x03 \x01(\x0b\x32\x17.tensorherd.v1.Snapshot\x12\x12\n\ngeneration\x18\x04 \x01(\x03\x12\x17\n\x0fsigning_request\x18\x05 \x01(\x0c\"`\n\x0bServerReply\x12+\n\x06server\x18\x01 \x01(\x0b\x32\x1b.tensorherd.v1.ServerRecord\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\"N\n\x0cServerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x10\n\x08snapshot\x18\x03 \x01(\x03\x12\x0f\n\x07problem\x18\x04 \x01(\t\"I\n\x13ParameterAssignment\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x11\n\toperators\x18\x03 \x03(\t\"\xe3\x01\n\x06Pieces\x12\x33\n\x07tensors\x18\x01 \x03(\x0b\x32\".tensorherd.v1.Pieces.TensorsEntry\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0f\n\x07trainer\x18\x03 \x01(\t\x12\x0f\n\x07session\x18\x04 \x01(\t\x12\x0e\n\x06number\x18\x05 \x01(\x03\x12\r\n\x05whole\x18\x06 \x01(\x08\x12\x0b\n\x03\x64ue\x18\x07 \x01(\x08\x1a\x45\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Tensor:\x02\x38\x01\".\n\x0bPullRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0e\n\x06\x66rozen\x18\x02 \x01(\t2\x88\x01\n\x07Servers\x12>\n\x04\x46ind\x12\x1a.tensorherd.v1.FindRequest\x1a\x1a.tensorherd.v1.ServerReply\x12=\n\x07\x44ismiss\x12\x1a.tensorherd.v1.FindRequest\x1a\x16.google.protobuf.Empty2\x81\x01\n\nParameters\x12\x36\n\x04Push\x12\x15.tensorherd.v1.Pieces\x1a\x15.tensorherd.v1.Pieces(\x01\x12;\n\x04Pull\x12\x1a.tensorherd.v1.PullRequest\x1a\x15.tensorherd.v1.Pieces0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1etensorherd/v1/parameters.proto\x12\rtensorherd.v1\x1a\x1bgoogle/protobuf/empty.proto\x1a\x1cgoogle/protobuf/struct.proto\x1a\x18tensorherd/v1/link.proto\x1a\x19tensorherd/v1/model.proto\"T\n\x08Snapshot\x12)\n\x05model\x18\x01 \x01(\x0b\x32\x1a.tensorherd.v1.PinnedModel\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0c\n\x04size\x18\x03 \x01(\x03\"\xd2\x01\n\x0cServerRecord\x12%\n\x04spec\x18\x01 \x01(\x0b\x32\x17.google.protobuf.Struct\x12\'\n\x06latest\x18\x02 \x01(\x0b\x32\x17.tensorherd.v1.Snapshot\x12\x12\n\ngeneration\x18\x03 \x01(\x03\x12&\n\x05start\x18\x04 \x01(\x0b\x32\x17.tensorherd.v1.Snapshot\x12*\n\x06shards\x18\x05 \x03(\x0b\x32\x1a.tensorherd.v1.ServerShard\x12\n\n\x02id\x18\x06 \x01(\t\"M\n\x0bServerShard\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04node\x18\x02 \x01(\t\x12\x13\n\x0bincarnation\x18\x03 \x01(\x06\x12\x0f\n\x07\x61\x64\x64ress\x18\x04 \x01(\t\"\xb2\x01\n\x0b\x46indRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12%\n\x04spec\x18\x02 \x01(\x0b\x32\x17.google.protobuf.Struct\x12)\n\x08snapshot\x18\x03 \x01(\x0b\x32\x17.tensorherd.v1.Snapshot\x12\x12\n\ngeneration\x18\x04 \x01(\x03\x12\x17\n\x0fsigning_request\x18\x05 \x01(\x0c\x12\x0f\n\x02id\x18\x06 \x01(\tH\x00\x88\x01\x01\x42\x05\n\x03_id\"`\n\x0bServerReply\x12+\n\x06server\x18\x01 \x01(\x0b\x32\x1b.tensorherd.v1.ServerRecord\x12\x0f\n\x07problem\x18\x02 \x01(\t\x12\x13\n\x0b\x63\x65rtificate\x18\x03 \x01(\x0c\"N\n\x0cServerStatus\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05nodes\x18\x02 \x03(\t\x12\x10\n\x08snapshot\x18\x03 \x01(\x03\x12\x0f\n\x07problem\x18\x04 \x01(\t\"I\n\x13ParameterAssignment\x12\x0e\n\x06number\x18\x01 \x01(\x05\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x11\n\toperators\x18\x03 \x03(\t\"\xe3\x01\n\x06Pieces\x12\x33\n\x07tensors\x18\x01 \x03(\x0b\x32\".tensorherd.v1.Pieces.TensorsEntry\x12\x0f\n\x07version\x18\x02 \x01(\x03\x12\x0f\n\x07trainer\x18\x03 \x01(\t\x12\x0f\n\x07session\x18\x04 \x01(\t\x12\x0e\n\x06number\x18\x05 \x01(\x03\x12\r\n\x05whole\x18\x06 \x01(\x08\x12\x0b\n\x03\x64ue\x18\x07 \x01(\x08\x1a\x45\n\x0cTensorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Tensor:\x02\x38\x01\".\n\x0bPullRequest\x12\x0f\n\x07version\x18\x01 \x01(\x03\x12\x0e\n\x06\x66rozen\x18\x02 \x01(\t2\x88\x01\n\x07Servers\x12>\n\x04\x46ind\x12\x1a.tensorherd.v1.FindRequest\x1a\x1a.tensorherd.v1.ServerReply\x12=\n\x07\x44ismiss\x12\x1a.tensorherd.v1.FindRequest\x1a\x16.google.protobuf.Empty2\x81\x01\n\nParameters\x12\x36\n\x04Push\x12\x15.tensorherd.v1.Pieces\x1a\x15.tensorherd.v1.Pieces(\x01\x12;\n\x04Pull\x12\x1a.tensorherd.v1.PullRequest\x1a\x15.tensorherd.v1.Pieces0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,25 +40,25 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SNAPSHOT']._serialized_start=161
   _globals['_SNAPSHOT']._serialized_end=245
   _globals['_SERVERRECORD']._serialized_start=248
-  _globals['_SERVERRECORD']._serialized_end=446
-  _globals['_SERVERSHARD']._serialized_start=448
-  _globals['_SERVERSHARD']._serialized_end=525
-  _globals['_FINDREQUEST']._serialized_start=528
-  _globals['_FINDREQUEST']._serialized_end=682
-  _globals['_SERVERREPLY']._serialized_start=684
-  _globals['_SERVERREPLY']._serialized_end=780
-  _globals['_SERVERSTATUS']._serialized_start=782
-  _globals['_SERVERSTATUS']._serialized_end=860
-  _globals['_PARAMETERASSIGNMENT']._serialized_start=862
-  _globals['_PARAMETERASSIGNMENT']._serialized_end=935
-  _globals['_PIECES']._serialized_start=938
-  _globals['_PIECES']._serialized_end=1165
-  _globals['_PIECES_TENSORSENTRY']._serialized_start=1096
-  _globals['_PIECES_TENSORSENTRY']._serialized_end=1165
-  _globals['_PULLREQUEST']._serialized_start=1167
-  _globals['_PULLREQUEST']._serialized_end=1213
-  _globals['_SERVERS']._serialized_start=1216
-  _globals['_SERVERS']._serialized_end=1352
-  _globals['_PARAMETERS']._serialized_start=1355
-  _globals['_PARAMETERS']._serialized_end=1484
+  _globals['_SERVERRECORD']._serialized_end=458
+  _globals['_SERVERSHARD']._serialized_start=460
+  _globals['_SERVERSHARD']._serialized_end=537
+  _globals['_FINDREQUEST']._serialized_start=540
+  _globals['_FINDREQUEST']._serialized_end=718
+  _globals['_SERVERREPLY']._serialized_start=720
+  _globals['_SERVERREPLY']._serialized_end=816
+  _globals['_SERVERSTATUS']._serialized_start=818
+  _globals['_SERVERSTATUS']._serialized_end=896
+  _globals['_PARAMETERASSIGNMENT']._serialized_start=898
+  _globals['_PARAMETERASSIGNMENT']._serialized_end=971
+  _globals['_PIECES']._serialized_start=974
+  _globals['_PIECES']._serialized_end=1201
+  _globals['_PIECES_TENSORSENTRY']._serialized_start=1132
+  _globals['_PIECES_TENSORSENTRY']._serialized_end=1201
+  _globals['_PULLREQUEST']._serialized_start=1203
+  _globals['_PULLREQUEST']._serialized_end=1249
+  _globals['_SERVERS']._serialized_start=1252
+  _globals['_SERVERS']._serialized_end=1388
+  _globals['_PARAMETERS']._serialized_start=1391
+  _globals['_PARAMETERS']._serialized_end=1520
 # @@protoc_insertion_point(module_scope)

@@ -58,8 +58,11 @@ class ServerRecord(_message.Message):
     GENERATION_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     SHARDS_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     generation: _builtins.int
     """Grows whenever the shards start afresh, from `start`."""
+    id: _builtins.str
+    """Tells it from an earlier server of that name."""
     @_builtins.property
     def spec(self) -> _struct_pb2.Struct: ...
     @_builtins.property
@@ -76,10 +79,11 @@ class ServerRecord(_message.Message):
         generation: _builtins.int = ...,
         start: Global___Snapshot | None = ...,
         shards: _abc.Iterable[Global___ServerShard] | None = ...,
+        id: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["latest", b"latest", "spec", b"spec", "start", b"start"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "latest", b"latest", "shards", b"shards", "spec", b"spec", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "id", b"id", "latest", b"latest", "shards", b"shards", "spec", b"spec", "start", b"start"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -124,10 +128,13 @@ class FindRequest(_message.Message):
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     GENERATION_FIELD_NUMBER: _builtins.int
     SIGNING_REQUEST_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     generation: _builtins.int
     """That the snapshot was taken from. 0 is the first, of `init`."""
     signing_request: _builtins.bytes
+    id: _builtins.str
+    """Only the server with this id will do, and none is made."""
     @_builtins.property
     def spec(self) -> _struct_pb2.Struct: ...
     @_builtins.property
@@ -140,12 +147,15 @@ class FindRequest(_message.Message):
         snapshot: Global___Snapshot | None = ...,
         generation: _builtins.int = ...,
         signing_request: _builtins.bytes = ...,
+        id: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["snapshot", b"snapshot", "spec", b"spec"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_id", b"_id", "id", b"id", "snapshot", b"snapshot", "spec", b"spec"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["generation", b"generation", "name", b"name", "signing_request", b"signing_request", "snapshot", b"snapshot", "spec", b"spec"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_id", b"_id", "generation", b"generation", "id", b"id", "name", b"name", "signing_request", b"signing_request", "snapshot", b"snapshot", "spec", b"spec"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__id: _TypeAlias = _typing.Literal["id"]  # noqa: Y015
+    _WhichOneofArgType__id: _TypeAlias = _typing.Literal["_id", b"_id"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__id) -> _WhichOneofReturnType__id | None: ...
 
 Global___FindRequest: _TypeAlias = FindRequest  # noqa: Y015
 
