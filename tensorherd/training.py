@@ -1,4 +1,4 @@
-"""What a user asks of a job, and of a parameter server."""
+"""What a user asks of a job, of checkpoints, and of a parameter server."""
 
 import re
 import secrets
@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tensorherd.fields import CommaSeparated, Declared, Lowercase, Name, Pairs, Size, Text
+from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Pairs, Size, Text
 from tensorherd.specs import DeploymentSpec, Names, Spec
 
 JOB_FILES, ARCHIVE = "job-files", "workdir.tar"
@@ -95,6 +95,13 @@ class JobSpec(Spec):
         if sum(map(len, (*self.command, *self.env, *self.env.values()))) > 2**17:
             raise ValueError("the command and its variables take more than 128 KiB")
         return self
+
+
+class Cadence(Declared):
+    """When `maybe_save` saves."""
+
+    every_steps: int | None = Field(None, ge=0)
+    every_seconds: Duration | None = None
 
 
 class Optimizer(Declared):

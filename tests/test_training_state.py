@@ -1,14 +1,19 @@
 """Checkpoints and the parameter server."""
 
+import copy
+import itertools
 import random
+import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from tensorherd import Client, DoesNotFit, InvalidRequest, LocalCluster, NotFound, RolledBack
+from tensorherd import Client, DoesNotFit, InvalidRequest, LocalCluster, NotFound, RolledBack, Unavailable
 from tests.support.ranks import on_each, run_ranks, start_ranks
 from tests.support.trainers import loss_of, network, train
 from tests.support.waiting import wait_for
@@ -51,6 +56,82 @@ def test_what_does_not_fit_a_checkpoint_is_refused_and_changes_nothing(client):
     with pytest.raises(NotFound, match="step 5"):
         checkpoints.restore(fresh(), step=5)
     assert torch.equal(other[0].weight, before) and [each.step for each in checkpoints.list()] == [1]
+
+
+def test_a_restore_that_is_refused_leaves_the_optimizer_fresh(client):
+    (checkpoints := client.checkpoints("unfit")).save(trained(1) | {"x": torch.ones(2)}, step=1).result()
+    with pytest.raises(InvalidRequest, match="x has the shape"):
+        checkpoints.restore((state := fresh()) | {"x": torch.ones(3)})
+    assert not state["optimizer"].state
+
+
+def test_a_restore_fills_what_the_caller_holds_at_any_depth_and_leaves_nothing_else(client):
+    def made():
+        plain = {"list": [torch.randn(3, requires_grad=True)], "deep": {"a": {"b": torch.randn(2)}}}
+        return plain | {"array": np.random.default_rng().random(()) + np.zeros(2), "model": torch.nn.Linear(2, 2)}
+
+    saved, own, checkpoints = made(), made(), client.checkpoints("filled")
+    wave = torch.randn(2, dtype=torch.complex64)
+    others = {"empty": torch.ones(1), "scalar": np.array(2.5), "waves": [wave, wave.conj()], "seen": {"a", "b"}}
+    checkpoints.save(saved | others | {"best": torch.nn.Linear(2, 2).state_dict()}, step=1)
+    held = [own["list"][0], own["deep"]["a"]["b"], own["array"], own["model"].weight]
+    own["deep"]["later"], own["best"] = 1, own["model"].state_dict()
+    own |= {"empty": torch.ones(0), "scalar": None, "waves": [torch.zeros_like(wave)] * 2, "seen": (seen := {"c"})}
+    assert client.checkpoints("filled").restore(own) == 1
+    expected = [saved["list"][0], saved["deep"]["a"]["b"], saved["array"], saved["model"].weight]
+    torch.testing.assert_close(held, expected, rtol=0, atol=0)
+    assert (list(own["deep"]), seen, own["scalar"].shape, own["empty"].tolist()) == (["a"], {"a", "b"}, (), [1])
+    assert torch.equal(torch.stack(own["waves"]), torch.stack(others["waves"]))
+    assert own["list"][0] is held[0] and not torch.equal(own["best"]["weight"], own["model"].weight)
+
+
+@pytest.mark.parametrize(
+    ("value", "cause"),
+    [({torch.ones(1): 1}, "as a key"), (np.array(["a"]), "array of <U1"), (torch.eye(2).to_sparse(), "sparse")],
+)
+def test_what_could_not_be_restored_is_not_saved(client, value, cause):
+    with pytest.raises(InvalidRequest, match=cause):
+        client.checkpoints("never").save({"value": value}, step=1)
+
+
+def test_a_save_is_whole_though_the_wait_for_it_is_interrupted_and_its_first_write_is_lost(client, monkeypatch):
+    checkpoints, state, go = client.checkpoints("interrupted"), {"x": torch.ones(3)}, threading.Event()
+    uploading, leases = client.weights.uploading, itertools.count()
+
+    def slowly(*given, **options):
+        go.wait()
+        if not next(leases):
+            raise Unavailable("the lease of this write has ended")
+        return uploading(*given, **options)
+
+    monkeypatch.setattr(client.weights, "uploading", slowly)
+    checkpoints.save(state, step=1)
+    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.05, signal.pthread_kill, (threading.get_ident(), signal.SIGUSR1)).start()
+        checkpoints.wait()
+    signal.signal(signal.SIGUSR1, before)
+    threading.Timer(0.05, go.set).start()
+    checkpoints.save({"x": state["x"] * 2}, step=2)
+    for step in (1, 2):
+        assert (checkpoints.restore(state, step), state["x"].tolist()) == (step, [step] * 3)
+
+
+def test_every_seconds_goes_by_the_time_since_the_last_save(client):
+    with pytest.raises(InvalidRequest, match="every_seconds"):
+        client.checkpoints("timed", every_seconds=-1)
+    started, checkpoints = time.monotonic(), client.checkpoints("timed", every_seconds="0.3s")
+    wait_for(lambda: checkpoints.maybe_save({"x": 1}, 1))
+    assert time.monotonic() - started >= 0.3 and checkpoints.maybe_save({"x": 2}, 2) is None
+    checkpoints.wait()
+
+
+@pytest.mark.long
+def test_a_save_outlasts_the_process_group_and_the_program(cluster, client):
+    run_ranks(cluster.token, 2, "hasty", "hasty")
+    assert [each.step for each in client.checkpoints("hasty").list()] == [1]
+    client.checkpoints("hasty").restore(state := {"rank 0": None, "rank 1": None})
+    assert [each.tolist() for each in state.values()] == [[0], [1]]
 
 
 @pytest.mark.long
@@ -124,6 +205,44 @@ def test_a_push_that_is_sent_again_counts_once(client):
     assert server.push({"x": torch.ones(3 * 2**20)}) == 1
     assert server.pull()[0]["x"].unique().tolist() == [-1]
     server.remove()
+
+
+def test_tied_weights_learn_as_one(client):
+    torch.manual_seed(0)
+    alone = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 32), torch.nn.Linear(32, 3))
+    alone[1].weight = alone[0].weight
+    server = client.parameters("tied", optimizer={"name": "sgd", "lr": 0.1}, timeout=60)
+    server.init((model := copy.deepcopy(alone)).state_dict())
+    for step in range(3):
+        push_from(server, model, step)
+    train(alone, torch.optim.SGD(alone.parameters(), 0.1), range(3))
+    torch.testing.assert_close(server.pull()[0], dict(alone.state_dict()))
+    with pytest.raises(InvalidRequest, match="tied"):
+        server.push({"0.weight": torch.ones(32, 32), "1.weight": torch.zeros(32, 32)})
+    server.remove()
+
+
+def test_pushes_from_many_threads_all_count_and_no_snapshot_is_outrun(client, caplog):
+    server = client.parameters("hurried", optimizer={"name": "sgd", "lr": 1}, snapshot_every=8, timeout=60)
+    server.init({"x": torch.zeros(2)})
+    on_each(range(32), lambda _: server.push({"x": torch.ones(2)}))
+    server.snapshot.result()
+    assert server.pull()[0]["x"].tolist() == client.weights.load("herd:hurried-parameters")["x#0"].tolist() == [-32] * 2
+    assert "no snapshot" not in caplog.text
+    server.remove()
+
+
+def test_a_removed_server_stays_removed_and_its_trainers_do_not_take_its_namesake_for_it(client):
+    spec = {"optimizer": {"name": "sgd", "lr": 1}, "timeout": 5}
+    old = client.parameters("gone", **spec)
+    client.remove_parameters("gone")
+    with pytest.raises(NotFound, match="removed"):
+        old.pull()
+    assert "gone" not in [each["name"] for each in client.status().to_dict()["parameters"]]
+    new = client.parameters("gone", **spec)
+    with pytest.raises(NotFound, match="removed"):
+        old.init({"x": torch.ones(1)})
+    new.remove()
 
 
 def test_a_trainer_waits_when_it_is_too_far_ahead(client):

@@ -2,9 +2,7 @@
 
 import atexit
 import contextlib
-import hashlib
 import os
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -111,16 +109,3 @@ class Attending:
         self._formed.set()
         if not self._closed:
             self._ended(str(error))
-
-
-def name_of_run(purpose: str) -> str:
-    """The same in all the processes that were started together, and in no others."""
-    run = [os.environ.get(name) for name in ("TORCHELASTIC_RUN_ID", "MASTER_ADDR", "MASTER_PORT")]
-    return f"{purpose[:40]}-{hashlib.sha256(f'{purpose}{run}'.encode()).hexdigest()[:16]}"
-
-
-def world() -> tuple[int, int]:
-    """This process's rank, and the count of them."""
-    if (torch := sys.modules.get("torch")) and torch.distributed.is_initialized():
-        return torch.distributed.get_rank(), torch.distributed.get_world_size()
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -14,8 +14,8 @@ import torch
 from torch import distributed
 
 from tensorherd.client.blocking import Client
-from tensorherd.client.training.attending import name_of_run
 from tensorherd.client.training.group import Group
+from tensorherd.client.training.ranks import name_of_run
 from tensorherd.client.training.store import Store
 from tensorherd.collectives.team import COMPRESSIONS
 from tensorherd.errors import InvalidRequest, Unavailable

@@ -4,7 +4,7 @@ import functools
 import json
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,6 +33,16 @@ def own_part(tensor: torch.Tensor) -> tuple[list[int], torch.Tensor]:
         raise InvalidRequest("a tensor whose parts are partial sums, or are strided, cannot be saved; redistribute it")
     [chunk] = tensor.__create_chunk_list__()
     return list(chunk.offsets), tensor.to_local().detach()
+
+
+def first_names(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
+    """For each name, the first under which that same tensor stands."""
+    firsts, found = dict[object, str](), {}
+    for path, tensor in tensors.items():
+        own = own_part(tensor)[1]
+        view = (own.device, own.data_ptr(), own.shape, own.stride(), own.dtype, own.is_conj(), own.is_neg())
+        found[path] = firsts.setdefault(view, path) if own.numel() else path
+    return found
 
 
 class Saved:

@@ -71,6 +71,14 @@ def saving(name):
         print(step, flush=True)
 
 
+def hasty(name):
+    """Only torch knows its rank, as after `torch.multiprocessing.spawn`."""
+    rank, size = int(os.environ.pop("RANK")), int(os.environ.pop("WORLD_SIZE"))
+    distributed.init_process_group("gloo", rank=rank, world_size=size)
+    tensorherd.Client().checkpoints(name).save({f"rank {rank}": torch.tensor([rank])}, step=1)
+    distributed.destroy_process_group()
+
+
 def waiting(name):
     with tensorherd.Client().group(name, 3, 2):
         time.sleep(60)
