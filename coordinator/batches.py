@@ -42,9 +42,10 @@ async def spread(
     request: GenerateRequest, deployment: Deployment, run: Callable[[GenerateRequest], AsyncGenerator[Piece, None]]
 ) -> AsyncGenerator[Piece, None]:
     rows, spec = _rows(request, deployment), deployment.spec
-    size = min(-(-len(rows) // (spec.replicas * PARTS_A_REPLICA)) if spec.replicas > 1 else MOST_ROWS, MOST_ROWS)
+    size = MOST_ROWS if spec.replicas == 1 else min(-(-len(rows) // (spec.replicas * PARTS_A_REPLICA)), MOST_ROWS)
     runs = [rows[at : at + size] for at in range(0, len(rows), size or 1)]
-    parts, pieces = _parts(request, runs) if runs[1:] else iter([((), request)]), asyncio.Queue[Piece](1)
+    parts = _parts(request, runs) if len(runs) > 1 else iter([((), request)])
+    pieces = asyncio.Queue[Piece | Exception](1)
 
     async def work() -> None:
         for own, part in parts:
@@ -55,23 +56,25 @@ async def spread(
                         Piece(outputs=piece.outputs, rows=numbers, version=piece.version, opening=piece.opening)
                     )
 
-    async def work_together() -> None:
-        count = spec.replicas * min(UNDER_WAY, spec.max_batch + spec.max_queue)
-        workers = [asyncio.create_task(work()) for _ in range(count)]
+    async def report_end() -> None:
         try:
             await asyncio.gather(*workers)
-        finally:
+        except Exception as error:
             for worker in workers:
                 worker.cancel()
+            await pieces.put(error)
+        else:
+            await pieces.put(Piece(finish_reason="stop"))
 
-    working = asyncio.create_task(work_together())
+    count = spec.replicas * min(UNDER_WAY, spec.max_batch + spec.max_queue)
+    workers = [asyncio.create_task(work()) for _ in range(count)]
+    reporter, finished = asyncio.create_task(report_end()), False
     try:
-        while not (working.done() and pieces.empty()):
-            taking = asyncio.ensure_future(pieces.get())
-            await asyncio.wait([taking, working], return_when=asyncio.FIRST_COMPLETED)
-            if not taking.cancel():
-                yield taking.result()
-        await working
-        yield Piece(finish_reason="stop")
+        while not finished:
+            if isinstance(piece := await pieces.get(), Exception):
+                raise piece
+            finished = bool(piece.finish_reason)
+            yield piece
     finally:
-        working.cancel()
+        for task in (reporter, *workers):
+            task.cancel()
