@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorherd.coordinator.ledger import Changes, Ledger
-from tensorherd.coordinator.state import Job
+from tensorherd.coordinator.workloads import Job
 from tensorherd.errors import (
     AlreadyExists,
     InvalidRequest,

@@ -1,9 +1,15 @@
-"""What each worker should run."""
+"""What each worker should run.
+
+Heartbeats and assignments are whole states, so a lost or repeated message is harmless. An assignment goes out with an
+epoch (cluster, term, counter), and a worker refuses an older one.
+"""
 
 from collections import defaultdict
 
+from tensorherd.coordinator.defaults import batch_for, context_for
+from tensorherd.coordinator.placements import stages_of
 from tensorherd.coordinator.planning.ranks import TYPICAL_BATCH, transport
-from tensorherd.coordinator.state import ClusterState, Deployment, batch_for, context_for, stages_of
+from tensorherd.coordinator.state import ClusterState, Deployment
 from tensorherd.v1.node_pb2 import Assignment, Peer, ShardAssignment
 from tensorherd.v1.state_pb2 import PlacedShard, Placement
 

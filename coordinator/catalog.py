@@ -1,10 +1,15 @@
-"""What follows from the catalog and the workers' reports: the directory, the copies that exist, and what to drop."""
+"""What follows from the catalog and the workers' reports: the directory, the copies that exist, and what to drop.
+
+The catalog holds only the keys of each manifest's own chunks, 32 bytes for 128 GiB. Every worker is sent the directory
+of members and versions, and works out the homes of chunks from that.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorherd.coordinator.state import ClusterState
+from tensorherd.coordinator.storage import MOST_CHANGES
 from tensorherd.errors import NotFound, look_up
 from tensorherd.store.homes import layout
 from tensorherd.units import Address
@@ -14,12 +19,14 @@ from tensorherd.weights.names import HERD, SHARE, parse_stored
 
 HUB_COMMITS = 3
 """Kept of each repository, besides those that a branch names."""
-MOST_DROPPED = 100
-"""In one transaction."""
+
+
+def _weight(disk_budget: int) -> int:
+    """In GiB, rounded down to a power of two, so that it survives a restart unchanged."""
+    return 1 << max(disk_budget.bit_length() - 31, 0)
 
 
 def members(state: ClusterState, now: float) -> list[Member]:
-    """A weight is the disk's budget in GiB, as a power of two, so that it survives a restart unchanged."""
     nodes = state.live_nodes(now)
     keepers = [node for node in nodes if "store" in node.heartbeat.roles]
     keeping = {node.record.id for node in [each for each in keepers if not each.record.draining] or keepers}
@@ -30,7 +37,7 @@ def members(state: ClusterState, now: float) -> list[Member]:
             address=str(Address(node.heartbeat.host, node.heartbeat.port)),
             other_hosts=node.heartbeat.other_hosts,
             zone=node.heartbeat.zone,
-            weight=(node.record.id in keeping) << max(node.heartbeat.disk_budget.bit_length() - 31, 0),
+            weight=_weight(node.heartbeat.disk_budget) if node.record.id in keeping else 0,
         )
         for node in nodes
     ]
@@ -160,4 +167,4 @@ def surplus(state: ClusterState, adding: Version | None = None, keep: int = 0) -
             bound = 1 if origin.startswith(SHARE) else HUB_COMMITS
         old = _ordered(versions)[:-bound] if bound else []
         dropped += [each for each in old if not each.refs and (origin, each.model.revision) not in used]
-    return dropped[:MOST_DROPPED]
+    return dropped[: MOST_CHANGES - 2]  # A commit writes its set and its version along with them.

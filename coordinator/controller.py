@@ -1,4 +1,8 @@
-"""The loop that runs the reconciler and carries out what it decides."""
+"""The loop that runs the reconciler and carries out what it decides.
+
+The core (`state`, `faults`, `reconciler`, `moves`, `planning`, `assignments`, `breakers`) has no sockets, clock or
+tasks, and is tested in simulated time. This is its shell: the `ledger` stores a change before anything acts on it.
+"""
 
 import asyncio
 import contextlib
@@ -122,12 +126,11 @@ class Controller:
 
     async def _commit(self, deployment: Deployment, basis: DeploymentRecord, edit: Edit) -> None:
         """Does nothing if the deployment has been changed or removed meanwhile."""
-        name = deployment.spec.name
 
         def decide() -> Changes:
-            current = self._state.deployments.get(name) is deployment and deployment.record is basis
-            return {f"deployment/{name}": edit.record} if current else {}
+            current = self._state.is_deployed(deployment) and deployment.record is basis
+            return {deployment.key: edit.record} if current else {}
 
         await self._ledger.change(decide)
         if edit.event and deployment.record is edit.record:
-            self._events.add(name, edit.event)
+            self._events.add(deployment.spec.name, edit.event)

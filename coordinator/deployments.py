@@ -11,10 +11,11 @@ from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.faults import lasting_faults
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.models import Models
+from tensorherd.coordinator.placements import shards_of
 from tensorherd.coordinator.planning.described import described_state
 from tensorherd.coordinator.planning.explain import Explanation
 from tensorherd.coordinator.reconciler import give_up, may_give_up
-from tensorherd.coordinator.state import Deployment, shards_of
+from tensorherd.coordinator.state import Deployment
 from tensorherd.coordinator.views import deployment_status
 from tensorherd.descriptions import ClusterDescription
 from tensorherd.errors import AlreadyExists, InUse, InvalidRequest, NotFound, Unavailable, look_up, named
@@ -72,12 +73,11 @@ class Deployments:
             self._events.add(spec.name, "is being updated, at an operator's request")
 
         def is_done(_: DeploymentStatus) -> bool:
-            record = deployment.record
-            proven = sum(each.proven for each in record.replicas)
-            whole = proven >= spec.replicas or spec.loading == "lazy" or record.HasField("update_failure")
-            return (whole and not record.HasField("previous")) or (
-                deployment.spec != spec and not record.HasField("update_failure")
-            )
+            record, failed = deployment.record, deployment.record.HasField("update_failure")
+            if deployment.spec != spec and not failed:  # A later update has replaced it.
+                return True
+            whole = sum(each.proven for each in record.replicas) >= spec.replicas or spec.loading == "lazy"
+            return (whole or failed) and not record.HasField("previous")
 
         async for status in self._follow(deployment, is_done):
             yield status
@@ -119,7 +119,7 @@ class Deployments:
             if deployment.record.HasField("failure"):
                 await self._ledger.change(lambda: self._delete(deployment))
                 raise from_message(deployment.record.failure)
-            if self._state.deployments.get(name) is not deployment:
+            if not self._state.is_deployed(deployment):
                 raise NotFound(f"{name} was undeployed before it was ready")
             if is_done(status):
                 yield status
@@ -139,36 +139,36 @@ class Deployments:
         return spec
 
     def _supersede(self, deployment: Deployment) -> Changes:
-        record, name = deployment.record, deployment.spec.name
-        if self._state.deployments.get(name) is not deployment or not may_give_up(record):
+        record = deployment.record
+        if not self._state.is_deployed(deployment) or not may_give_up(record):
             return {}
-        return {f"deployment/{name}": give_up(record, Error(kind="InUse", message="a later update replaced it")).record}
+        return {deployment.key: give_up(record, Error(kind="InUse", message="a later update replaced it")).record}
 
     def _revise(self, deployment: Deployment, spec: DeploymentSpec, profile: ModelProfile, *, bare: bool) -> Changes:
         """Shards are replaced only if they must differ, or are down and their recovery is left to the operator."""
         old, now = deployment.record, time.monotonic()
-        if self._state.deployments.get(spec.name) is not deployment:
+        if not self._state.is_deployed(deployment):
             raise NotFound(f"{spec.name} was undeployed")
         if _is_under_way(deployment, spec, profile):
             return {}
         if old.HasField("previous") or not old.served:
             raise InUse(f"{spec.name} is still being {'updated' if old.served else 'deployed'}; try again after that")
-        record, left = copy.copy(old), deployment.spec.recovery in ("manual", *["restart"] * bare)
+        record, recovery = copy.copy(old), deployment.spec.recovery
+        left_to_operator = recovery == "manual" or (recovery == "restart" and bare)
         reloads = profile.model != old.wanted.profile.model or not spec.loads_like(deployment.spec)
         record.ClearField("update_failure")
-        generation = old.wanted.generation + reloads
+        generation = old.wanted.generation + (1 if reloads else 0)
         record.wanted.CopyFrom(Revision(spec=spec.to_struct(), profile=profile, generation=generation))
-        wakes = deployment.spec.loading == "lazy" != spec.loading
+        wakes = deployment.spec.loading == "lazy" and spec.loading != "lazy"
         if reloads or wakes or spec.replicas > deployment.spec.replicas:
             record.previous.CopyFrom(old.wanted)
         for placement in old.replicas:
-            if left and lasting_faults(self._state, deployment, placement, now):
+            if left_to_operator and lasting_faults(self._state, deployment, placement, now):
                 record.replicas.remove(placement)
-        return {f"deployment/{spec.name}": record} if record != old else {}
+        return {deployment.key: record} if record != old else {}
 
     def _delete(self, deployment: Deployment) -> Changes:
-        name = deployment.spec.name
-        return {f"deployment/{name}": None} if self._state.deployments.get(name) is deployment else {}
+        return {deployment.key: None} if self._state.is_deployed(deployment) else {}
 
 
 def _is_under_way(deployment: Deployment, spec: DeploymentSpec, profile: ModelProfile) -> bool:

@@ -36,6 +36,13 @@ def _text(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
+def _has_taken_effect(reply: Json, after: str) -> bool:
+    """A transaction that fails may be the second sending of one that has succeeded."""
+    if reply.get("succeeded"):
+        return True
+    return any(leader["value"] == after for leader in reply["responses"][0]["response_range"].get("kvs", ()))
+
+
 class _Refused(Unavailable):
     """etcd has answered, and has certainly done nothing."""
 
@@ -51,6 +58,8 @@ class EtcdStorage:
             raise ConfigError(f"cannot read the certificates for etcd: {error.strerror or error}") from None
         self._http = aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=tls))
         self._ttl, self._lease, self._mark, self._writes = math.ceil(settings.leader_ttl), "", "", 0
+        self._seal: Seal
+        """Set by the first campaign."""
         self._sure_until = 0.0
         """The lease was renewed by a request sent this long before, so it cannot have ended sooner."""
 
@@ -117,8 +126,7 @@ class EtcdStorage:
                 if time.monotonic() > self._sure_until:
                     break
                 await asyncio.sleep(POLL_SECONDS)
-        found = reply and not reply.get("succeeded") and reply["responses"][0]["response_range"].get("kvs", ())
-        if reply and (reply.get("succeeded") or (found and found[0]["value"] == after)):
+        if reply and _has_taken_effect(reply, after):
             self._writes += 1
             return
         self._lease, self._sure_until = "", 0
@@ -181,7 +189,7 @@ class EtcdStorage:
                 ) as reply:
                     answer: Json = await reply.json(content_type=None)
                 if reply.status == 200 and "error" not in answer:
-                    self._endpoints.sort(key=url.__ne__)
+                    self._endpoints.sort(key=lambda each: each != url)
                     return answer
                 problem = f"{url}: {answer.get('message') or answer.get('error')}"
                 if reply.status in (400, 401, 403, 429) and not problems:

@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Hashable, Iterator
 
 from tensorherd.coordinator.ledger import Ledger
+from tensorherd.coordinator.storage import MOST_CHANGES
 from tensorherd.errors import Unavailable
 from tensorherd.states import NodeState
 from tensorherd.v1.cluster_pb2 import Event
@@ -14,7 +15,6 @@ from tensorherd.v1.cluster_pb2 import Event
 log = logging.getLogger(__name__)
 
 KEPT = 1000
-BATCH = 100
 SAVE_SECONDS = 0.2
 _NODE_NEWS = {
     NodeState.AVAILABLE: "is available",
@@ -69,8 +69,8 @@ class Events:
             if self._saved == self._last:
                 await self._added.wait()
             await asyncio.sleep(SAVE_SECONDS)
-            fresh = [event for event in self._events if event.number > self._saved][: BATCH // 2]
-            old = list(stored)[: max(len(stored) + len(fresh) - KEPT, 0)][: BATCH // 2]
+            fresh = [event for event in self._events if event.number > self._saved][: MOST_CHANGES // 2]
+            old = list(stored)[: max(len(stored) + len(fresh) - KEPT, 0)][: MOST_CHANGES // 2]
             changes = {_key(number): None for number in old} | {_key(event.number): event for event in fresh}
             try:
                 await self._ledger.note(changes)
@@ -88,20 +88,15 @@ class Events:
             yield key, node.record.name, shown, _NODE_NEWS[NodeState.OFFLINE]
         for deployment, placement in state.placements():
             name, route, replica = deployment.spec.name, state.route(placement), f"replica {placement.id}"
-            breaker = f"the breaker of {replica} is "
-            yield (
-                (placement.id, "breaker"),
-                name,
-                breaker + route.breaker.state(deployment.spec, now),
-                breaker + "closed",
-            )
+            breaker = f"the breaker of {replica} is {route.breaker.state(deployment.spec, now)}"
+            yield (placement.id, "breaker"), name, breaker, f"the breaker of {replica} is closed"
             well, ill = f"{replica} passes its health checks again", f"{replica} fails its health checks"
             yield (placement.id, "health"), name, well if route.health.healthy else ill, well
             for shard in placement.shards:
                 if (report := state.report(shard)).crashes:
-                    where = f"layers {shard.first_layer}-{shard.end_layer - 1} on {state.node_name(shard.node)}"
                     crash, cause = (shard.id, report.crashes), "" if report.unreachable else report.error.message
-                    yield crash, name, self._seen.get(crash) or f"{where} stopped: {cause}" * bool(cause), ""
+                    news = f"{state.stage_text([shard])} stopped: {cause}" if cause else ""
+                    yield crash, name, self._seen.get(crash) or news, ""
 
 
 def _key(number: int) -> str:

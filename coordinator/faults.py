@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tensorherd.coordinator.placements import Place
 from tensorherd.coordinator.state import ClusterState, Deployment, Node
 from tensorherd.specs import IDLE_SECONDS
 from tensorherd.states import NodeState
@@ -35,10 +36,6 @@ def is_lost(state: ClusterState, node_id: str, now: float) -> bool:
     return now - state.nodes[node_id].left_at > state.settings.offline_timeout
 
 
-def _where(state: ClusterState, shard: PlacedShard) -> str:
-    return f"layers {shard.first_layer}-{shard.end_layer - 1} on {state.node_name(shard.node)}"
-
-
 def faults(state: ClusterState, placement: Placement, now: float, starts: int = FAILED_STARTS) -> Iterator[Fault]:
     def is_steady(shard: PlacedShard) -> bool:
         """What others say of a host that has just come back is out of date."""
@@ -56,7 +53,7 @@ def faults(state: ClusterState, placement: Placement, now: float, starts: int = 
         elif shard.id in state.crowded:
             yield Fault(f"the worker {name} no longer has room for it on {shard.device}", own, final=True)
         elif report.failed_starts >= starts:
-            yield Fault(f"{_where(state, shard)}: {report.error.message}", own)
+            yield Fault(f"{state.stage_text([shard])}: {report.error.message}", own)
         elif (other := by_id.get(report.unreachable)) and is_steady(shard) and is_steady(other):
             yield Fault(report.error.message, own | {other.node})
     if (unreachable := state.route(placement).problem) and is_steady(placement.shards[0]):
@@ -74,7 +71,7 @@ def shard_problem(state: ClusterState, placement: Placement, now: float) -> Erro
     present = all(state.is_live(shard.node, now) for shard in placement.shards)
     for shard, report in sorted(reports, key=lambda pair: pair[1].unreachable):
         if report.error.message and (present or not report.unreachable):
-            return Error(kind=report.error.kind, message=f"{_where(state, shard)}: {report.error.message}")
+            return Error(kind=report.error.kind, message=f"{state.stage_text([shard])}: {report.error.message}")
     route = state.route(placement)
     return route.step_error or (route.problem if present else None)
 
@@ -93,7 +90,7 @@ def is_settled(state: ClusterState, node: Node, now: float) -> bool:
 
 def observe(state: ClusterState, now: float) -> None:
     """Bring up to date what is derived from the observations. It runs before each pass of the reconciler."""
-    used, state.crowded = Counter[tuple[str, str]](), set()
+    used, state.crowded = Counter[Place](), set()
     for shard in state.placed_shards():
         if (node := state.nodes.get(shard.node)) and node.heartbeat.roles:
             budgets = {
@@ -108,10 +105,8 @@ def observe(state: ClusterState, now: float) -> None:
         if deployment.spec.loading == "lazy" and state.is_in_use(deployment):
             deployment.used_at = now
         idle = now - deployment.used_at > (deployment.spec.idle_timeout or IDLE_SECONDS)
-        settled = deployment.record.served and not deployment.record.HasField(
-            "previous"
-        )  # An update proves its weights.
-        deployment.asleep = deployment.spec.loading == "lazy" and idle and settled
+        updating = deployment.record.HasField("previous")  # An update proves its weights.
+        deployment.asleep = deployment.spec.loading == "lazy" and idle and deployment.record.served and not updating
     if _is_outage(state, {shard.node for shard in state.placed_shards()}, now):
         state.outage_until = now + state.settings.failure_timeout  # They come back one by one.
     for deployment, placement in state.placements():
@@ -123,7 +118,8 @@ def observe(state: ClusterState, now: float) -> None:
 
 def shun(state: ClusterState, deployment: Deployment, nodes: frozenset[str], now: float) -> None:
     until, times = deployment.shunned.get(nodes, (-math.inf, 0))
-    times += until < now
+    if until < now:
+        times += 1
     deployment.shunned[nodes] = (now + state.settings.shun_time * 2 ** min(times - 1, 6), times)
 
 
@@ -133,8 +129,10 @@ def _is_outage(state: ClusterState, in_use: set[str], now: float) -> bool:
     for key, node in state.nodes.items():
         if node.connected and now - node.heard_at <= 2 * settings.heartbeat_interval:
             present += 1
+        elif node.heartbeat.stopping:
+            continue
         elif now - node.heard_at < settings.outage_timeout and (node.heartbeat.roles or key in in_use):
-            silences += [node.heard_at] * (not node.heartbeat.stopping)
+            silences.append(node.heard_at)
     silences.sort()
     most = max(present + 1, 2)
     return any(

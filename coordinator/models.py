@@ -18,8 +18,8 @@ from tensorherd.coordinator.planning.shapes import no_worker
 from tensorherd.coordinator.state import Lease, Node
 from tensorherd.coordinator.workers import Workers
 from tensorherd.errors import DoesNotFit, NeedsUpload, NotFound, TensorherdError
+from tensorherd.recent import Recent
 from tensorherd.specs import DeploymentSpec
-from tensorherd.store.host import Recent
 from tensorherd.v1.model_pb2 import ModelProfile, PinnedModel
 from tensorherd.v1.state_pb2 import PlacedShard
 from tensorherd.v1.store_pb2 import FillRequest, Version
@@ -82,10 +82,8 @@ class Models:
         raise DoesNotFit(with_left_out(no_worker(spec), constraints.left_out()))
 
     async def _profile(self, model: PinnedModel, node: Node) -> ModelProfile:
-        key, stored = (
-            model.SerializeToString(),
-            (each.record.wanted.profile for each in self._state.deployments.values()),
-        )
+        key = model.SerializeToString()
+        stored = (each.record.wanted.profile for each in self._state.deployments.values())
         known = self._profiles.get(key) or next((p for p in stored if p.model == model and p.HasField("method")), None)
         return self._profiles.put(key, known or await self.workers.profile(model, node))
 
@@ -108,10 +106,10 @@ class Models:
 
     async def prefetch(self, profile: ModelProfile, shards: Sequence[PlacedShard]) -> None:
         async def fill(shard: PlacedShard) -> None:
-            ends = [profile.embedding] * (shard.first_layer == 0) + [profile.head] * (
-                shard.end_layer == len(profile.layers)
-            )
-            needed = (*ends, profile.shared, *profile.layers[shard.first_layer : shard.end_layer])
+            needed = [profile.embedding] if shard.first_layer == 0 else []
+            if shard.end_layer == len(profile.layers):
+                needed.append(profile.head)
+            needed += [profile.shared, *profile.layers[shard.first_layer : shard.end_layer]]
             request = FillRequest(model=profile.model, chunks=[bound for unit in needed for bound in unit.chunks])
             await self.workers.fill(request, self._state.nodes[shard.node], lambda _: None)
 
@@ -126,8 +124,9 @@ class Models:
         except NotFound as error:
             if not is_on_hub(model):
                 raise
-            stored = f" Did you mean {HERD}{model}?" * bool(versions_of(self._state, HERD + model.partition("@")[0]))
-            raise NotFound(f"{error} Nor is it a path on the caller's machine.{stored}") from None
+            stored = versions_of(self._state, HERD + model.partition("@")[0])
+            hint = f" Did you mean {HERD}{model}?" if stored else ""
+            raise NotFound(f"{error} Nor is it a path on the caller's machine.{hint}") from None
         except NeedsUpload:
             lease.version = find_cached(self._state, model)
             if lease.version is None:

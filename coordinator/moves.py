@@ -3,10 +3,11 @@
 import contextlib
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tensorherd.coordinator.faults import is_settled, lasting_faults
+from tensorherd.coordinator.placements import shards_of
 from tensorherd.coordinator.planning.constraints import Constraints, with_left_out
 from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.mending import Held, Repair, reusing
@@ -25,7 +26,7 @@ from tensorherd.coordinator.reconciler import (
     roster,
     take_layout,
 )
-from tensorherd.coordinator.state import ClusterState, Deployment, Node, Setback, shards_of
+from tensorherd.coordinator.state import ClusterState, Deployment, Node, Setback
 from tensorherd.errors import DoesNotFit, TensorherdError
 from tensorherd.specs import DeploymentSpec
 from tensorherd.units import format_size
@@ -60,6 +61,12 @@ def conclude(deployment: Deployment, step: Plan, outcome: Outcome) -> None:
         deployment.setbacks[step.replica] = outcome.setback
     for lazy in outcome.evicted:
         lazy.used_at = -math.inf
+
+
+def _download_rate(offers: Iterable[Offer]) -> float:
+    """Of the slowest of these hosts, each over its fastest link."""
+    rates = ([path.bandwidth for path in offer.paths.values() if path.host] for offer in offers)
+    return min([DOWNLOAD_RATE, *(max(own) for own in rates if own)])
 
 
 class Move:
@@ -113,9 +120,10 @@ class Move:
         if self._goal is Goal.IMPROVE and key not in self._names and not is_settled(self._state, node, self._now):
             return "not up for long enough"
         if scales_out and self._goal is Goal.MEND:
-            return "in use" * (key in busy and key not in self._names and not node.heartbeat.standby)
+            return "in use" if key in busy and key not in self._names and not node.heartbeat.standby else ""
         ours = any(shard.node == key for placement in self._record.replicas for shard in placement.shards)
-        return "standby" * (node.heartbeat.standby and not ours and not (scales_out and self._goal is Goal.EVACUATE))
+        takes_standby = scales_out and self._goal is Goal.EVACUATE
+        return "standby" if node.heartbeat.standby and not ours and not takes_standby else ""
 
     def _evictable(self, deployment: Deployment) -> list[Deployment]:
         """The longest idle first. Only another lazy one waits for those that are in use."""
@@ -194,9 +202,10 @@ class Move:
         reason = self._faults[0].reason if self._faults else "a worker is draining"
         drained = self._draining and all(fault.nodes <= self._draining for fault in self._faults)
         forced = drained or any(fault.final for fault in self._faults)
-        if self._recovery in ("restart", "manual") and not (forced if self._recovery == "restart" else drained):
-            waits = "it waits for that to be mended" if self._recovery == "restart" else "`tensorherd update` places it"
-            return self._setback(f"Recovery is {self._recovery}, so {waits}.", hopeless=self._recovery == "manual")
+        if self._recovery == "restart" and not forced:
+            return self._setback("Recovery is restart, so it waits for that to be mended.", hopeless=False)
+        if self._recovery == "manual" and not drained:
+            return self._setback("Recovery is manual, so `tensorherd update` places it.")
         if self._faults and not forced and self._now < self._state.outage_until:
             return self._setback("Most workers vanished together, so nothing moves for now.", hopeless=False)
         stretch = self._recovery != "scale-out" or not self._faults
@@ -212,10 +221,7 @@ class Move:
                 raise DoesNotFit("No standby worker has room for the lost layers.")
             layout = reusing(self._place(one, freed, [])[0], self._old)
         size, hosts = repair(freed).download(layout), {shard.node for shard in layout.shards if shard not in self._kept}
-        rates = (
-            [path.bandwidth for path in each.paths.values() if path.host] for each in freed if each.node_id in hosts
-        )
-        seconds = size / min([DOWNLOAD_RATE, *(max(own) for own in rates if own)])
+        seconds = size / _download_rate(offer for offer in freed if offer.node_id in hosts)
         absent = [fault.absent_since for fault in self._faults if fault.absent_since is not None]
         # Waiting for as long as the download would take costs at most twice what knowing the future would.
         wait = min(seconds, self._state.settings.host_wait)
@@ -236,7 +242,7 @@ class Move:
         if not restores and (spec.placement != "auto" or spec.cutter):
             return Outcome()
         one = spec.model_copy(update={"replicas": len(others) + 1})
-        for free in (self._free, *[freed] * restores):
+        for free in [self._free, freed] if restores else [self._free]:
             try:
                 layout = reusing(self._place(one, free, others, loosely=False)[0], old)
             except DoesNotFit:

@@ -22,12 +22,11 @@ def marks(request: GenerateRequest) -> list[int]:
     ids = array("I", (each % 2**32 for each in request.token_ids.ids[: MOST_BLOCKS * BLOCK_TOKENS]))
     data = ids.tobytes() or (request.text or "".join((*request.chat.tools, *texts)))[: MOST_BLOCKS * size].encode()
     blocks = (data[end - size : end] for end in range(size, min(len(data), MOST_BLOCKS * size) + 1, size))
-    return list(
-        itertools.accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(request.caller))
-    )[1:]
+    _, *found = itertools.accumulate(blocks, lambda before, block: hash((before, block)), initial=hash(request.caller))
+    return found
 
 
-class Prefixes:
+class RecentPrompts:
     def __init__(self) -> None:
         self._seen = OrderedDict[int, None]()
 

@@ -1,4 +1,9 @@
-"""Desired state + observed state + now → the next step for each deployment."""
+"""Desired state + observed state + now → the next step for each deployment.
+
+That is an edit of its record, or a goal for the planner. A shard keeps its id while its layers and device stay the
+same, and only its neighbours change. A replica moves by naming a successor layout, which takes over once its new shards
+are loaded. New weights are a new generation, and get new replicas, since an answer ends on the weights that began it.
+"""
 
 import copy
 import enum
@@ -6,7 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorherd.coordinator.faults import faults, is_settled, lasting_faults, problem, shard_problem, shun
-from tensorherd.coordinator.state import ClusterState, Deployment, shards_of, stages_of
+from tensorherd.coordinator.placements import shards_of, stages_of
+from tensorherd.coordinator.state import ClusterState, Deployment
 from tensorherd.states import NodeState
 from tensorherd.v1.model_pb2 import Error
 from tensorherd.v1.state_pb2 import DeploymentRecord, Placement
@@ -87,8 +93,12 @@ def _edits(state: ClusterState, deployment: Deployment, now: float) -> Iterator[
     active = [each for each in record.replicas if not each.retiring]
     current = [each for each in active if deployment.is_current(each)]
     old, proven = [each for each in active if not deployment.is_current(each)], sum(each.proven for each in current)
-    spare = [each for each in old if not each.proven] or (old if len(old) + proven > wanted else [])
-    if spare := spare or (current if len(current) > wanted else []):
+    spare = [each for each in old if not each.proven]
+    if not spare and len(old) + proven > wanted:
+        spare = old
+    if not spare and len(current) > wanted:
+        spare = current
+    if spare:
         least = min(spare, key=lambda each: (each.proven, state.is_ready(each, now), state.route(each).under_way))
         changed, placement = edited(record, least.id)
         placement.retiring = True
@@ -114,9 +124,8 @@ def _replica_edits(state: ClusterState, deployment: Deployment, placement: Place
         yield Edit(changed, f"replica {placement.id} is stopped")
     if not placement.proven:
         # In an update, a lost host counts against the new replica only if that cannot be placed again at once.
-        error = (shard_problem if record.served and placement.id not in deployment.setbacks else problem)(
-            state, placement, now
-        )
+        may_be_mended = record.served and placement.id not in deployment.setbacks
+        error = shard_problem(state, placement, now) if may_be_mended else problem(state, placement, now)
         if error and deployment.is_current(placement) and may_give_up(record):
             yield give_up(record, error)
         if route.verified:

@@ -1,4 +1,8 @@
-"""Picks a replica for each request, relays its tokens, and carries it over to another when that one fails."""
+"""Relays the tokens of each request from a replica, and carries it over to another when that one fails.
+
+Failover is the same request again with a resume record: a digest of the weights and precision, the seed, and the tokens
+so far. The text that was delivered follows from those. A client resumes with that same record.
+"""
 
 import asyncio
 import contextlib
@@ -6,16 +10,15 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Collection, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from tensorherd.coordinator.assignments import is_stranded
-from tensorherd.coordinator.balancing import Candidate, choose
 from tensorherd.coordinator.batches import spread
+from tensorherd.coordinator.choosing import choose_session
 from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.ledger import Ledger
-from tensorherd.coordinator.prefixes import marks
 from tensorherd.coordinator.reconciler import Goal
 from tensorherd.coordinator.session import Interrupted, Session
 from tensorherd.coordinator.state import Deployment
@@ -32,8 +35,6 @@ from tensorherd.wire.certificates import Credentials
 CRASHES = 3
 """Under one request, with no token in between, after which it is taken for their cause."""
 POLL_SECONDS = 0.25
-FORGET_SECONDS = 30
-"""A replica's response time counts half after this long without a request, so that a slow one is tried again."""
 
 
 @dataclass
@@ -78,7 +79,7 @@ class Router:
         self, deployment: Deployment, request: GenerateRequest, address: str
     ) -> AsyncGenerator[Piece, None]:
         traffic, sticky = self._traffic.setdefault(deployment, _Traffic()), deployment.spec.sticky
-        key = "" if sticky == "off" else request.session or address * (sticky == "address")
+        key = "" if sticky == "off" else request.session or (address if sticky == "address" else "")
         call, first = _Call(deployment, request, key, time.monotonic()), True
         traffic.budget.earn(deployment.spec.retry_budget)
         deployment.used_at = call.stalled_since
@@ -138,11 +139,12 @@ class Router:
             self._sessions.popitem()[1].close("the coordinator is stopping")
 
     async def _attempt(self, call: _Call, session: Session) -> AsyncGenerator[Piece, None]:
-        start = time.monotonic()
+        start, first = time.monotonic(), True
         async with contextlib.aclosing(session.generate(call.request)) as pieces:
             async for piece in pieces:
-                if start:
-                    seconds, start, lately = time.monotonic() - start, 0, session.response_seconds
+                if first:
+                    first = False
+                    seconds, lately = time.monotonic() - start, session.response_seconds
                     session.response_seconds = lately + (seconds - lately) / 4 if lately else seconds
                     call.avoided.clear()
                 if piece.finish_reason:
@@ -165,7 +167,9 @@ class Router:
                 return
         elif not error.crashed:
             return
-        call.retries, call.crashes = call.retries + 1, call.crashes + isinstance(error, Interrupted)
+        else:
+            call.crashes += 1
+        call.retries += 1
         reason = error.reason if isinstance(error, Interrupted) else str(error)
         if call.crashes >= CRASHES:
             self._events.add(name, f"a request is failed, since shards crashed under it {CRASHES} times")
@@ -188,11 +192,12 @@ class Router:
         deployment, weights = call.deployment, call.request.resume.weights
         while True:
             changed, now, spec = self._ledger.next_change, time.monotonic(), deployment.spec
-            if self._state.deployments.get(spec.name) is not deployment:
+            if not self._state.is_deployed(deployment):
                 raise NotFound(f"{spec.name} was undeployed")
             ready = self._ready(deployment, weights, now)
             if ready and now - call.stalled_since <= spec.retry_deadline:
-                return self._balance(call, [each for each in ready if each not in call.avoided] or ready, now)
+                untried = [each for each in ready if each not in call.avoided]
+                return choose_session(self._state, spec, untried or ready, call.request, call.key, now)
             self._check_worth_waiting(call, now)
             await wait_for_event(changed, POLL_SECONDS)
 
@@ -207,7 +212,7 @@ class Router:
         fresh = not weights and not call.retries
         down = deployment.lack and all(self._is_down(deployment, each) for each in record.replicas)
         if record.HasField("failure") or (fresh and down) or now - call.stalled_since > spec.retry_deadline:
-            raise Unavailable(f"{spec.name} is not ready ({shown}){f': {reason}' * bool(reason)}")
+            raise Unavailable(f"{spec.name} is not ready ({shown}){f': {reason}' if reason else ''}")
         if fresh and self._traffic[deployment].waiting > (most := spec.replicas * (spec.max_batch + spec.max_queue)):
             raise Overloaded(f"the queue of {spec.name} is full, at {most} requests; try again shortly")
 
@@ -227,42 +232,7 @@ class Router:
             session = self._sessions.get(placement.id)
             if session and placement.proven and session.placement == placement and state.is_ready(placement, now):
                 leaving = placement.retiring or is_stranded(state, deployment, placement)
-                if self._weights(session) == weights if weights else not leaving:
+                suits = self._weights(session) == weights if weights else not leaving
+                if suits:
                     found.append(session)
         return found
-
-    def _balance(self, call: _Call, ready: Collection[Session], now: float) -> Session:
-        """Each preference yields if no replica meets it, so the last one is never shut out."""
-        spec = call.deployment.spec
-        for prefers in (
-            lambda each: each.route.health.healthy,
-            lambda each: each.route.breaker.admits(spec, now, each.route.under_way),
-            lambda each: not each.placement.retiring,
-        ):
-            ready = list(filter(prefers, ready)) or ready
-        sessions = {each.placement.id: each for each in sorted(ready, key=lambda each: each.chosen_at)}
-        prompt = marks(call.request) if spec.prefix_cache and spec.replicas > 1 else []
-        picked = choose([self._candidate(each, prompt) for each in sessions.values()], spec.balancing, call.key)
-        session = sessions[picked.id]
-        session.prefixes.note(prompt, session.placement.kv_tokens)
-        speed = 1 / max(max(shard.seconds for shard in session.placement.shards), 1e-9)
-        weight = min(spec.node_weights.get(node, 1) for node in picked.nodes) if spec.node_weights else speed
-        # A replica that was away has no claim to all that it missed.
-        floor = max(each.due - each.stride for each in sessions.values())
-        session.due, session.stride = max(session.due, floor) + 1 / weight, 1 / weight
-        session.chosen_at, session.route.requests = now, session.route.requests + 1
-        return session
-
-    def _candidate(self, session: Session, prompt: list[int]) -> Candidate:
-        shards, idle = session.placement.shards, time.monotonic() - session.chosen_at
-        usage, nodes = self._state.report(shards[0]).usage, [self._state.nodes[shard.node] for shard in shards]
-        return Candidate(
-            id=session.placement.id,
-            nodes=tuple(node.record.name for node in nodes),
-            requests=session.route.under_way,
-            due=session.due,
-            response_seconds=session.response_seconds / 2 ** min(idle / FORGET_SECONDS, 30),
-            kv_share=usage.kv_pages_used / max(usage.kv_pages, 1),
-            host_load=max(node.heartbeat.load for node in nodes),
-            cached_tokens=session.prefixes.tokens(prompt),
-        )

@@ -16,7 +16,8 @@ from tensorherd.coordinator.doctor import Doctor
 from tensorherd.coordinator.gate import Gate, Visit
 from tensorherd.coordinator.leader import Leader
 from tensorherd.coordinator.ledger import Changes
-from tensorherd.coordinator.state import Node, shards_of
+from tensorherd.coordinator.placements import shards_of
+from tensorherd.coordinator.state import Node
 from tensorherd.errors import DoesNotFit, InUse, InvalidRequest
 from tensorherd.specs import MAX_INPUT_BYTES, DeploymentSpec, TokenSpec
 from tensorherd.tasks import wait_for_event

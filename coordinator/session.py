@@ -1,4 +1,7 @@
-"""The router's stream to one replica's first stage, which all its requests share, and that replica's health checks."""
+"""The router's stream to one replica's first stage, which all its requests share, and that replica's health checks.
+
+So a step costs one message, whatever its batch.
+"""
 
 import asyncio
 import contextlib
@@ -10,7 +13,7 @@ from dataclasses import dataclass
 import grpc
 
 from tensorherd.coordinator.ledger import Ledger
-from tensorherd.coordinator.prefixes import Prefixes
+from tensorherd.coordinator.prefixes import RecentPrompts
 from tensorherd.coordinator.state import Deployment, Route
 from tensorherd.errors import Overloaded, TensorherdError
 from tensorherd.tasks import run_together, wait_for_event
@@ -50,13 +53,15 @@ class Session:
         self._probe: int | None = None
         self.answered_at = self.chosen_at = time.monotonic()
         self.response_seconds = self.due = self.stride = 0.0
-        self.prefixes = Prefixes()
+        self.prefixes = RecentPrompts()
         self.crashes: dict[str, int] = {}
         self._task = asyncio.create_task(run_together(self.dialer.run(self._open), self._keep_checking()))
 
     async def generate(self, request: GenerateRequest, *, probe: bool = False) -> AsyncGenerator[Piece, None]:
         number, answers, finished = next(self._ids), asyncio.Queue[Answer | Interrupted](), False
-        self._answers[number], self._probe = answers, number if probe else self._probe
+        self._answers[number] = answers
+        if probe:
+            self._probe = number
         self._orders.put_nowait(Order(id=number, request=request))
         self._count()
         try:
@@ -158,12 +163,11 @@ class Session:
                 await anext(pieces)
 
         async def stalled() -> None:
-            before = None
-            while before != (before := ticks()):  # noqa: ASYNC110
-                await asyncio.sleep(
-                    max(self.deployment.spec.health_timeout, 2 * self._state.settings.heartbeat_interval)
-                )
-            raise TimeoutError
+            while True:
+                before, spec = ticks(), self.deployment.spec
+                await asyncio.sleep(max(spec.health_timeout, 2 * self._state.settings.heartbeat_interval))
+                if ticks() == before:
+                    raise TimeoutError
 
         try:
             await run_together(answered(), stalled())

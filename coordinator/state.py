@@ -1,26 +1,30 @@
-"""What the coordinator knows: records, which are stored, and observations, which the workers supply again."""
+"""What the coordinator knows: records, which are stored, and observations, which the workers supply again.
+
+What workers run is never stored. They report it, so a coordinator that takes the lead adopts their shards.
+"""
 
 import hashlib
-import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from google.protobuf.message import Message
 
 from tensorherd.coordinator.breakers import Breaker, Health
+from tensorherd.coordinator.defaults import context_for
+from tensorherd.coordinator.placements import Place, bytes_by_place, shards_of
+from tensorherd.coordinator.workloads import Job, Server, shard_bytes
 from tensorherd.errors import look_up
 from tensorherd.settings import CoordinatorSettings
-from tensorherd.sizes import DEFAULT_CONTEXT, DEFAULT_POSITIONS, UNBOUNDED
 from tensorherd.specs import DeploymentSpec, PublicationSpec
-from tensorherd.states import ENDED_JOBS, JobState, NodeState, ShardState
+from tensorherd.states import JobState, NodeState, ShardState
 from tensorherd.training import JobSpec, ServerSpec
 from tensorherd.units import Address
 from tensorherd.v1.group_pb2 import GroupRecord, ValueRecord
 from tensorherd.v1.job_pb2 import JobPlace, JobRecord
-from tensorherd.v1.model_pb2 import Error, Method, ModelProfile
+from tensorherd.v1.model_pb2 import Error
 from tensorherd.v1.node_pb2 import Heartbeat, Path, Peer, ShardReport
 from tensorherd.v1.parameters_pb2 import ServerRecord
 from tensorherd.v1.state_pb2 import (
@@ -36,7 +40,6 @@ from tensorherd.v1.state_pb2 import (
 from tensorherd.v1.store_pb2 import Holdings, Version
 
 BUSY_SHARE = 0.9
-MOST_APART = 8
 _PENDING = ShardReport(state=ShardState.PENDING)
 
 
@@ -101,6 +104,11 @@ class Deployment:
     """It is lazy, and has been idle."""
 
     @property
+    def key(self) -> str:
+        """Of its record in storage."""
+        return f"deployment/{self.spec.name}"
+
+    @property
     def replicas_wanted(self) -> int:
         return 0 if self.asleep else self.spec.replicas
 
@@ -114,7 +122,7 @@ class Deployment:
         """Equal for revisions that can go on with each other's answers."""
         spec = self.spec if revision.generation == self.record.wanted.generation else self.previous_spec or self.spec
         described = (list(revision.profile.model.manifest), spec.dtype, context_for(spec, revision.profile))
-        rounding = (spec.quantize or "") + f" {spec.activations}" * (spec.activations != "exact")
+        rounding = (spec.quantize or "") + ("" if spec.activations == "exact" else f" {spec.activations}")
         return hashlib.sha256(f"{described}{rounding}".encode()).digest()
 
     def is_current(self, placement: Placement) -> bool:
@@ -123,34 +131,6 @@ class Deployment:
     @property
     def lack(self) -> str:
         return next((each.reason for each in self.setbacks.values() if each.hopeless), "")
-
-
-@dataclass(eq=False)
-class Job:
-    record: JobRecord
-    spec: JobSpec
-    wait: str = ""
-    """Why it has not been placed."""
-    failing_since: float = math.inf
-
-    @property
-    def is_active(self) -> bool:
-        return self.record.state not in ENDED_JOBS
-
-
-@dataclass(eq=False)
-class Server:
-    """A parameter server."""
-
-    record: ServerRecord
-    spec: ServerSpec
-    changed_at: float
-
-
-def shard_bytes(server: Server) -> int:
-    """Its part of a snapshot with the optimizer's states, two frozen copies of that, and the pushes of a round."""
-    whole = server.record.latest.size * (1 if server.record.latest.version else 3)
-    return (3 * whole + (server.spec.workers or 1) * whole // 3) // server.spec.shards
 
 
 @dataclass
@@ -168,26 +148,6 @@ class Route:
     requests: int = 0
     breaker: Breaker = field(default_factory=Breaker)
     health: Health = field(default_factory=Health)
-
-
-def context_for(spec: DeploymentSpec, profile: ModelProfile) -> int:
-    if profile.method.decoding == Method.NONE and profile.max_context >= UNBOUNDED:
-        return spec.max_context or max(DEFAULT_POSITIONS, profile.positions)
-    return spec.max_context or min(DEFAULT_CONTEXT, profile.max_context, spec.kv_tokens or DEFAULT_CONTEXT)
-
-
-def batch_for(spec: DeploymentSpec, profile: ModelProfile) -> int:
-    """Sequences that run one at a time gain nothing from being many, and each may hold a large state."""
-    return spec.max_batch if profile.method.decoding == Method.FLAT else min(spec.max_batch, MOST_APART)
-
-
-def stages_of(placement: Placement) -> list[list[PlacedShard]]:
-    return [list(ranks) for _, ranks in itertools.groupby(placement.shards, lambda shard: shard.first_layer)]
-
-
-def shards_of(placement: Placement) -> list[PlacedShard]:
-    """With those of its successor."""
-    return list({shard.id: shard for shard in (*placement.shards, *placement.successor.shards)}.values())
 
 
 @dataclass
@@ -257,9 +217,10 @@ class ClusterState:
         elif isinstance(record, ValueRecord):
             self.values.setdefault(space, {})[key] = record
         elif kind == "value":
-            self.values.get(space, {}).pop(key, None)
-            if not self.values.get(space, True):
-                del self.values[space]
+            values = self.values.get(space, {})
+            values.pop(key, None)
+            if not values:
+                self.values.pop(space, None)
         else:
             tables: dict[str, dict[str, Any]] = {"job": self.jobs, "server": self.servers, "group": self.groups}
             del tables[kind][name]
@@ -267,10 +228,12 @@ class ClusterState:
     def hear(self, node_id: str, heartbeat: Heartbeat, now: float) -> None:
         node = self.nodes[node_id]
         if not self.is_live(node_id, now):
-            node.returns.extend([now] * (node.live_since < now))
+            if node.live_since < now:
+                node.returns.append(now)
             node.live_since = now
-        shares = ([device.share for device in each.devices] for each in (heartbeat, node.heartbeat))
-        node.measurements += heartbeat.HasField("paths") or next(shares) != next(shares)
+        shares, before = ([device.share for device in each.devices] for each in (heartbeat, node.heartbeat))
+        if heartbeat.HasField("paths") or shares != before:
+            node.measurements += 1
         node.heartbeat, node.heard_at, node.connected, node.left_at = heartbeat, now, True, math.inf
         if heartbeat.HasField("paths"):
             node.paths = dict(heartbeat.paths.to)
@@ -309,6 +272,14 @@ class ClusterState:
     def node_name(self, node_id: str) -> str:
         return self.nodes[node_id].record.name if node_id in self.nodes else "(removed)"
 
+    def stage_text(self, ranks: Sequence[PlacedShard]) -> str:
+        names = " and ".join(self.node_name(shard.node) for shard in ranks)
+        return f"layers {ranks[0].first_layer}-{ranks[0].end_layer - 1} on {names}"
+
+    def is_deployed(self, deployment: Deployment) -> bool:
+        """Rather than undeployed, and perhaps followed by another of its name."""
+        return self.deployments.get(deployment.spec.name) is deployment
+
     def placements(self) -> Iterator[tuple[Deployment, Placement]]:
         return ((each, placement) for each in self.deployments.values() for placement in each.record.replicas)
 
@@ -323,18 +294,17 @@ class ClusterState:
                 if job.record.state == JobState.RUNNING or lingers:
                     yield job, place
 
-    def planned_bytes(self, *, jobs: bool = True) -> Counter[tuple[str, str]]:
-        """The one account of each device's memory, by the node's id and the device's name. A job takes a GPU whole."""
-        totals = Counter[tuple[str, str]]()
-        for shard in self.placed_shards():
-            totals[shard.node, shard.device] += shard.memory_bytes * (shard.id not in self.crowded)
+    def planned_bytes(self, *, jobs: bool = True) -> Counter[Place]:
+        """The one account of each device's memory. A job takes a GPU whole."""
+        totals = bytes_by_place(shard for shard in self.placed_shards() if shard.id not in self.crowded)
         for server in self.servers.values():
             for each in server.record.shards:
                 totals[each.node, "cpu"] += shard_bytes(server)
         for job, place in self.job_places() if jobs else ():
             totals[place.node, "cpu"] += job.spec.memory_bytes
             for device in self.nodes[place.node].heartbeat.devices if place.node in self.nodes else ():
-                totals[place.node, device.name] += device.memory_bytes * (device.name in place.gpus)
+                if device.name in place.gpus:
+                    totals[place.node, device.name] += device.memory_bytes
         return totals
 
     def route(self, placement: Placement) -> Route:

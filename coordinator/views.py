@@ -1,8 +1,9 @@
 """The cluster's state as `status` shows it."""
 
 from tensorherd.coordinator.bottlenecks import bottleneck
+from tensorherd.coordinator.defaults import context_for
 from tensorherd.coordinator.faults import problem
-from tensorherd.coordinator.state import ClusterState, Deployment, context_for
+from tensorherd.coordinator.state import ClusterState, Deployment
 from tensorherd.coordinator.training import servers
 from tensorherd.states import DeploymentState, NodeState, ShardState
 from tensorherd.units import Address

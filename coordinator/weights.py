@@ -9,10 +9,11 @@ from collections.abc import AsyncIterator
 from google.protobuf.empty_pb2 import Empty
 
 from tensorherd.coordinator.access import Access
-from tensorherd.coordinator.catalog import MOST_DROPPED, Census, find_cached, find_stored, surplus, users, versions_of
+from tensorherd.coordinator.catalog import Census, find_cached, find_stored, surplus, users, versions_of
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.models import Models
 from tensorherd.coordinator.state import Lease, Node
+from tensorherd.coordinator.storage import MOST_CHANGES
 from tensorherd.errors import DoesNotFit, InUse, InvalidRequest, NotFound, PermissionDenied, Unavailable, suggest
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.specs import PublicationSpec
@@ -85,8 +86,10 @@ class CatalogService:
         if len(request.note) > MAX_NOTE_BYTES:
             raise InvalidRequest(f"a note has at most {MAX_NOTE_BYTES} characters")
         spec, model = lease.writes, PinnedModel(origin=HERD + lease.writes.name, manifest=request.manifest)
-        sizes = {"size": request.size, "tensors": request.tensors, "copies": spec.copies or DEFAULT_COPIES}
-        lease.version = Version(id=request.lease, model=model, **sizes)  # type: ignore[arg-type]
+        copies = spec.copies or DEFAULT_COPIES
+        lease.version = Version(
+            id=request.lease, model=model, size=request.size, tensors=request.tensors, copies=copies
+        )
         version = copy.copy(lease.version)
         self._ledger.announce(store=True)
 
@@ -98,10 +101,11 @@ class CatalogService:
             after, version.note = SetRecord(name=spec.name, last_number=before.last_number + 1), request.note
             job = self._access.job_of(digest)
             after.job = job.spec.name if job and not before.last_number else before.job
-            after.keep = spec.keep or before.keep * bool(versions_of(self._state, model.origin))
+            if earlier := versions_of(self._state, model.origin):  # A name that was emptied starts afresh.
+                version.parent.CopyFrom(earlier[-1].model)
+                after.keep = before.keep
+            after.keep = spec.keep or after.keep
             version.model.revision, version.created_at = str(after.last_number), time.time()
-            for parent in versions_of(self._state, model.origin)[-1:]:
-                version.parent.CopyFrom(parent.model)
             dropped = {f"version/{each.id}": None for each in surplus(self._state, version, after.keep)}
             return {f"set/{spec.name}": after, f"version/{version.id}": version, **dropped}
 
@@ -120,11 +124,11 @@ class CatalogService:
             if job and version.model.origin == HERD + JOB_FILES:
                 continue
             standing = census.standing(version)
+            named = self._state.sets.get(version.model.origin.removeprefix(HERD), SetRecord())
             listed.versions.add(
                 version=version,
                 copies=standing.held,
-                keep=self._state.sets.get(version.model.origin.removeprefix(HERD), SetRecord()).keep
-                * bool(version.copies),
+                keep=named.keep if version.copies else 0,
                 deployments=filter(None, used.get((version.model.origin, version.model.revision), ())),
                 problem=standing.problem.message if standing.problem and version.copies else "",
             )
@@ -137,13 +141,8 @@ class CatalogService:
             used = users(self._state)
             for version in doomed:
                 if names := used.get((version.model.origin, version.model.revision)):
-                    by = (
-                        (f"the {user}" if " " in user else f"the deployment {user}; undeploy it first")
-                        if (user := max(names))
-                        else "a reader; try again later"
-                    )
-                    raise InUse(f"{describe(version.model)} is in use by {by}")
-            batch = [each for each in doomed if each.id in self._state.versions][:MOST_DROPPED]
+                    raise InUse(f"{describe(version.model)} is in use by {_user_text(max(names))}")
+            batch = [each for each in doomed if each.id in self._state.versions][:MOST_CHANGES]
             removed.versions.extend(VersionStatus(version=each) for each in batch)
             return {f"version/{each.id}": None for each in batch}
 
@@ -202,3 +201,10 @@ class CatalogService:
         if standing.attainable < needed:
             raise from_message(standing.problem) if standing.problem else Unavailable("too few workers are left")
         return standing.held >= needed
+
+
+def _user_text(user: str) -> str:
+    """Of a name that `users` gives."""
+    if not user:
+        return "a reader; try again later"
+    return f"the {user}" if " " in user else f"the deployment {user}; undeploy it first"

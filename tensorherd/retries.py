@@ -32,9 +32,10 @@ class Budget:
         self.balance = min(self.balance + retries, RESERVE)
 
     def spend(self) -> bool:
-        allowed = self.balance >= 1
-        self.balance -= allowed
-        return allowed
+        if self.balance < 1:
+            return False
+        self.balance -= 1
+        return True
 
 
 def note_delivered(request: GenerateRequest, piece: Piece) -> None:

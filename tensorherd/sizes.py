@@ -2,8 +2,6 @@
 
 PAGE_TOKENS = 16
 DEFAULT_CONTEXT = 8192
-DEFAULT_POSITIONS = 1536
-"""For an encoder that states no limit: 30 s of speech, or 600 pixels square in patches of 16."""
 UNBOUNDED = 2**20
 """The context of a model that states none. No context may be longer."""
 GATHERED_TOKENS = 2**14

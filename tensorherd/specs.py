@@ -57,7 +57,7 @@ class Tower(Declared):
 
     def allows(self, node: str, zone: str, labels: Mapping[str, str], kind: str) -> bool:
         listed = ((node, self.nodes), (zone, self.zones), (kind, self.require_device))
-        return all(each in (known or [each]) for each, known in listed) and self.labels.items() <= dict(labels).items()
+        return all(not known or each in known for each, known in listed) and self.labels.items() <= dict(labels).items()
 
 
 def _towers(text: str) -> dict[str, dict[str, list[str]]]:
@@ -210,6 +210,15 @@ class DeploymentSpec(Spec):
         return list(map(Cut.parse, self.shards))
 
     @property
+    def gives_cut(self) -> bool:
+        return any(getattr(self, key) for key in CUT_KEYS)
+
+    @property
+    def gives_ranks(self) -> bool:
+        """It asks for several tensor ranks in some stage."""
+        return (self.tensor_parallel or 1) > 1 or any(len(cut.places) > 1 for cut in self.cuts)
+
+    @property
     def named_nodes(self) -> set[str]:
         parts: list[Cut | Tower] = [*self.cuts, *self.towers.values()]
         return {*self.nodes, *self.node_weights, *(node for part in parts for node in part.nodes)}
@@ -227,8 +236,7 @@ class DeploymentSpec(Spec):
         for cut in self.cuts:
             if self.tensor_parallel and len(cut.places) not in (0, self.tensor_parallel):
                 raise ValueError(f"the shard {cut} must name a device for each of {self.tensor_parallel} tensor ranks")
-        split = (self.tensor_parallel or 1) > 1 or self.cutter or any(cut.places[1:] for cut in self.cuts)
-        if self.transport in ("gloo", "nccl") and not split:
+        if self.transport in ("gloo", "nccl") and not (self.gives_ranks or self.cutter):
             raise ValueError(f"transport: {self.transport} is between tensor ranks, and needs tensor_parallel")
         return self
 

@@ -10,11 +10,11 @@ import numpy as np
 from aiohttp import web
 
 from tensorherd.coordinator.access import may_call
+from tensorherd.coordinator.defaults import context_for
 from tensorherd.coordinator.http.bodies import BadParameter
 from tensorherd.coordinator.http.exchange import Exchange, Json, Send, event, status_of
 from tensorherd.coordinator.http.openai_choices import ChatChoice, Choice, TextChoice
 from tensorherd.coordinator.http.openai_requests import Chatting, Completion, Embedding, Generating, listed
-from tensorherd.coordinator.state import context_for
 from tensorherd.errors import TensorherdError, Unavailable, look_up
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
 

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Iterable
 
+from tensorherd.coordinator.placements import shards_of
 from tensorherd.coordinator.planning.offers import Offer, offers
-from tensorherd.coordinator.state import ClusterState, Node, shards_of
+from tensorherd.coordinator.state import ClusterState, Node
 from tensorherd.specs import DeploymentSpec
 from tensorherd.units import format_size
 from tensorherd.v1.node_pb2 import Device
@@ -79,6 +80,10 @@ class Constraints:
 
 
 def with_left_out(message: str, left_out: Iterable[LeftOut]) -> str:
-    named = [f"{each.node}{f'/{each.device}' * (each.device not in ('', 'cpu'))} ({each.reason})" for each in left_out]
-    more = f", and {len(named) - MOST_NAMED} more" * (len(named) > MOST_NAMED)
+    named = [f"{_place_text(each)} ({each.reason})" for each in left_out]
+    more = f", and {len(named) - MOST_NAMED} more" if len(named) > MOST_NAMED else ""
     return f"{message.rstrip('.')}. Left out: {', '.join(named[:MOST_NAMED])}{more}." if named else message
+
+
+def _place_text(left_out: LeftOut) -> str:
+    return left_out.node if left_out.device in ("", "cpu") else f"{left_out.node}/{left_out.device}"

@@ -6,14 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorherd.coordinator.defaults import batch_for, context_for, goes_by_example
 from tensorherd.coordinator.planning.offers import Offer
-from tensorherd.coordinator.state import batch_for, context_for
 from tensorherd.sizes import (
     GATHERED_TOKENS,
     PAGE_TOKENS,
     PASS_TOKENS,
     QUANTISED_GROUP,
-    UNBOUNDED,
     WIDENED_VALUES,
     sampled_rows,
     window_pages,
@@ -86,9 +85,8 @@ class Costs:
         self._bytes = matrices * narrow + (dense - matrices) * plain + stored
         self._quantised = (matrices * bool(spec.quantize) + compressed) / count
         self._decoding, self._windowed = profile.method.decoding, self._each("window_values") * self.width
-        self._decodes = np.array([unit.tower in ("", "decoder") for unit in units(profile)]) & (
-            self._decoding != Method.NONE
-        )
+        generates = self._decoding != Method.NONE
+        self._decodes = np.array([generates and unit.tower in ("", "decoder") for unit in units(profile)])
         self._active = self._each("active_parameters")
         self._kv = self._each("kv_values") * self.width
         self._kv_split = self._each("kv_split")
@@ -120,7 +118,8 @@ class Costs:
             activations = max(activations, self._pass_bytes())
         if not self._packed:  # Without our kernels, attention copies one layer's keys and values.
             activations += 2 * max(GATHERED_TOKENS, context_for(spec, profile)) * int(self._kv.max())
-            activations += WIDENED_VALUES * WIDENING_BYTES * bool(self._quantised.any())
+            if self._quantised.any():
+                activations += WIDENED_VALUES * WIDENING_BYTES
         others = self._each("state_bytes") * batch_for(spec, profile)
         others[-1] = (2 + split) * sampled_rows(batch_for(spec, profile), spec.step_tokens) * profile.vocabulary * 4
         return spans(others) + max(activations, profile.staging_bytes)
@@ -135,7 +134,8 @@ class Costs:
         profile, context = self.profile, context_for(self.spec, self.profile)
         longest = max(profile.positions, context)
         rows = self.spec.step_tokens if self._decoding == Method.CHUNKED and not profile.method.images else longest
-        rows = max(rows, PASS_TOKENS * (self._decoding == Method.NONE))
+        if self._decoding == Method.NONE:
+            rows = max(rows, PASS_TOKENS)
         return 4 * rows * (profile.activation_values + 2 * profile.score_values * longest)
 
     def _memory(self, kv_tokens: int, split: bool) -> Sliced:
@@ -152,13 +152,11 @@ class Costs:
         else:
             read += WIDENING_BYTES * self._quantised * count * touched
         if self._decoding != Method.FLAT or not self._decodes.all():
-            read = self._bytes * np.minimum(self._active / count, 1) * batch if self._decoding != Method.FLAT else read
+            if self._decoding != Method.FLAT:  # Each sequence reads the weights for itself.
+                read = self._bytes * np.minimum(self._active / count, 1) * batch
             once = 1 if self._decoding == Method.NONE else 1 / TYPICAL_ANSWER
-            positions = (
-                self.profile.positions
-                if self.profile.max_context >= UNBOUNDED or self._decodes.any()
-                else TYPICAL_CONTEXT
-            )
+            encodes_text = self._decoding == Method.NONE and not goes_by_example(self.profile)
+            positions = TYPICAL_CONTEXT if encodes_text else self.profile.positions
             read = np.where(self._decodes, read, self._bytes * once)
             operations = np.where(self._decodes, operations, operations * positions * once)
         return read, operations, batch * self._kv * min(TYPICAL_CONTEXT, context_for(self.spec, self.profile))
@@ -196,6 +194,7 @@ class Kinds:
     def of(self, offer: Offer) -> Costs:
         dtype, on_cpu = str(self.spec.dtype), offer.device == "cpu"
         if dtype == "auto":  # A model that was trained in bfloat16 may overflow float16.
-            native = self.profile.dtype in {*(offer.dtypes or [self.profile.dtype])} & {"bfloat16", "float16"}
-            dtype = self.profile.dtype if native and not on_cpu else "float32"
+            stored = self.profile.dtype
+            native = stored in ("bfloat16", "float16") and (not offer.dtypes or stored in offer.dtypes)
+            dtype = stored if native and not on_cpu else "float32"
         return self._costs(dtype, on_cpu)

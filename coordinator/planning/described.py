@@ -55,8 +55,14 @@ def _heartbeat(host: HostDescription) -> Heartbeat:
         )
         for each in host.devices
     ]
-    disk = {"disk_free": host.disk, "disk_bandwidth": host.disk_bandwidth}
-    return Heartbeat(roles=["serve"], zone=host.zone, labels=host.labels, devices=devices, **disk)  # type: ignore[arg-type]
+    return Heartbeat(
+        roles=["serve"],
+        zone=host.zone,
+        labels=host.labels,
+        devices=devices,
+        disk_free=host.disk,
+        disk_bandwidth=host.disk_bandwidth,
+    )
 
 
 def _ends(state: ClusterState, name: str) -> list[str]:

@@ -3,13 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 from tensorherd.coordinator.checks import check_names
+from tensorherd.coordinator.defaults import context_for, least_kv_tokens
+from tensorherd.coordinator.placements import shards_of, stages_of
 from tensorherd.coordinator.planning.constraints import Constraints, with_left_out
 from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.offers import PROCESS_BYTES, SILENT, Offer, hop
 from tensorherd.coordinator.planning.prediction import goal_streams, predict, shared_between
 from tensorherd.coordinator.planning.ranks import Ranks
 from tensorherd.coordinator.planning.replicas import place_replicas, remaining
-from tensorherd.coordinator.state import ClusterState, context_for, shards_of, stages_of
+from tensorherd.coordinator.state import ClusterState
 from tensorherd.errors import DoesNotFit
 from tensorherd.specs import DeploymentSpec
 from tensorherd.units import format_rate, format_size
@@ -36,10 +38,10 @@ class Explanation:
         lazy = [
             s for each, p in state.placements() if each.spec.loading == "lazy" for s in shards_of(p) if s not in own
         ]
-        self._free, self._vacated = (
-            constraints.offers(nodes, own),
-            constraints.offers(nodes, own + lazy) if lazy else [],
-        )
+        self._choices = [constraints.offers(nodes, own)]
+        """What is free, and then what would be without the lazy deployments."""
+        if lazy:
+            self._choices.append(constraints.offers(nodes, own + lazy))
 
     def reply(self) -> PlanReply:
         spec, (placements, free) = self._spec, self._place()
@@ -59,7 +61,7 @@ class Explanation:
         return reply
 
     def _place(self) -> tuple[list[Placement], list[Offer]]:
-        for free in (self._free, *filter(None, [self._vacated])):
+        for free in self._choices:
             try:
                 return place_replicas(self._profile, self._spec, free, []), free
             except DoesNotFit as error:
@@ -108,7 +110,7 @@ class Explanation:
         def seconds(each: Offer) -> float:
             return float(Ranks(kinds, [each]).unit_seconds(goal_streams(spec)).sum())
 
-        least = Ranks(kinds, [offer]).resident(0, spec.kv_tokens or context_for(spec, self._profile)).diagonal(1).min()
+        least = Ranks(kinds, [offer]).resident(0, least_kv_tokens(spec, self._profile)).diagonal(1).min()
         nearest = min(used, key=lambda each: hop(offer, each).seconds())
         link, slowest = hop(offer, nearest), max(used, key=seconds)
         if spec.shards and all(cut.places for cut in spec.cuts):
@@ -126,14 +128,13 @@ class Explanation:
         if link.seconds() > SLOW_LINK_SECONDS:
             speed = f"{link.latency * 1000:.1f} ms and {format_rate(link.bandwidth)}"
             return f"its link to {nearest.node_name}, at {speed}, would cost more than it adds"
-        slower = f"{seconds(offer) / seconds(slowest):.1f} times as slow as {slowest}, and " * (
-            seconds(offer) > SLOWER * seconds(slowest)
-        )
-        if spec.stages or spec.shards or spec.layers_per_shard or spec.cutter:
+        ratio = seconds(offer) / seconds(slowest)
+        slower = f"{ratio:.1f} times as slow as {slowest}, and " if ratio > SLOWER else ""
+        if spec.gives_cut:
             return f"{slower}every stage that was asked for has a device at least as suitable"
-        if len(used) >= (spec.max_devices or len(used) + 1) * spec.replicas:
+        if spec.max_devices and len(used) >= spec.max_devices * spec.replicas:
             return f"{slower}--max-devices is reached"
-        if len({each.node_id for each in used}) >= (spec.max_hosts or len(used) + 1) * spec.replicas:
+        if spec.max_hosts and len({each.node_id for each in used}) >= spec.max_hosts * spec.replicas:
             return f"{slower}--max-hosts is reached"
         return f"{slower}no layout with it gives {'one stream' if spec.goal == 'latency' else 'a batch'} more tokens/s"
 
@@ -142,7 +143,7 @@ def _notes(method: Method) -> Iterator[str]:
     if method.decoding == Method.NONE:
         yield "It does not generate, so a token below stands for one input to `forward` or `embed`."
     elif method.decoding != Method.FLAT:
-        why = f", since in a flat batch {method.not_flat}" * bool(method.not_flat)
+        why = f", since in a flat batch {method.not_flat}" if method.not_flat else ""
         yield f"It generates one sequence at a time{why}."
     elif method.images:
         yield "A request with images runs one sequence at a time. Others are batched."
@@ -150,8 +151,7 @@ def _notes(method: Method) -> Iterator[str]:
         yield "It has no cache that is proved, so each token runs the whole sequence again."
     if method.cutting == Method.NOWHERE:
         yield "No cut of it is proved, so it counts as one layer."
-    yield from (
-        f"It takes no {what}: {why}."
-        for what, why in (("images", method.no_images), ("`forward`", method.no_forward))
-        if why
-    )
+    if method.no_images:
+        yield f"It takes no images: {method.no_images}."
+    if method.no_forward:
+        yield f"It takes no `forward`: {method.no_forward}."

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tensorherd.coordinator.defaults import least_kv_tokens
+from tensorherd.coordinator.placements import stages_of
 from tensorherd.coordinator.planning.costs import Kinds, Table, spans, units
 from tensorherd.coordinator.planning.cutting import cheapest_cut, no_layers
 from tensorherd.coordinator.planning.offers import Offer
 from tensorherd.coordinator.planning.ranks import TYPICAL_BATCH, Ranks
-from tensorherd.coordinator.state import context_for, stages_of
 from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.model_pb2 import ModelProfile
 from tensorherd.v1.state_pb2 import PlacedShard, Placement
@@ -42,7 +43,7 @@ class Repair:
     """Whether the shards that stay may take on more layers."""
 
     def best(self) -> Placement | None:
-        kinds, least = Kinds(self.profile, self.spec), self.spec.kv_tokens or context_for(self.spec, self.profile)
+        kinds, least = Kinds(self.profile, self.spec), least_kv_tokens(self.spec, self.profile)
         mend = self._substituted if any(shard.share.ranks for shard in self.old.shards) else self._cut_again
         return next(filter(None, (mend(kinds, each) for each in dict.fromkeys((self.old.kv_tokens, least)))), None)
 
@@ -93,7 +94,7 @@ class Repair:
 
     def _allows(self, offers: Sequence[Offer]) -> bool:
         hosts, spec = {offer.node_id for offer in offers}, self.spec
-        few = len(offers) <= (spec.max_devices or len(offers)) and len(hosts) <= (spec.max_hosts or len(hosts))
+        few = len(offers) <= (spec.max_devices or np.inf) and len(hosts) <= (spec.max_hosts or np.inf)
         return few and not any(pair <= hosts for pair in self.apart)
 
     def _kept(self, offer: Offer, span: tuple[int, int] | None = None) -> PlacedShard | None:

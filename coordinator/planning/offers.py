@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tensorherd.coordinator.placements import Place, bytes_by_place
 from tensorherd.coordinator.state import ClusterState, Node
 from tensorherd.v1.node_pb2 import Path
 from tensorherd.v1.state_pb2 import PlacedShard
@@ -14,8 +15,6 @@ RESERVE = 0.1
 PROCESS_BYTES = 400 * 2**20
 """What a shard takes beyond its budget: Python's objects and the tokenizer, or a GPU's context."""
 NOISE = 1.4
-Place = tuple[str, str]
-"""A node's id, and a device's name."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,23 +81,19 @@ def hop(sender: Offer, receiver: Offer) -> Hop:
     return SILENT
 
 
-def planned_bytes(shards: Iterable[PlacedShard]) -> Counter[Place]:
-    totals = Counter[Place]()
-    for shard in shards:
-        totals[shard.node, shard.device] += shard.memory_bytes
-    return totals
-
-
 def offers(
     state: ClusterState, nodes: Iterable[Node], replaced: Collection[PlacedShard], *, jobs: bool = True
 ) -> list[Offer]:
     """The memory of the `replaced` counts as free, since they stop before their successors start."""
     placed = [shard for shard in state.placed_shards() if shard.id not in state.crowded]
     leaving = [shard for shard in replaced if shard.id not in state.crowded]
-    planned, freed = state.planned_bytes(jobs=jobs), planned_bytes(leaving)
+    planned, freed = state.planned_bytes(jobs=jobs), bytes_by_place(leaving)
     counts, disk = Counter((shard.node, shard.device) for shard in placed if shard not in leaving), Counter[str]()
     for shard in placed:
-        disk[shard.node] += shard.paged_bytes * ((shard in leaving) - (not state.report(shard).loaded))
+        if shard in leaving:
+            disk[shard.node] += shard.paged_bytes
+        if not state.report(shard).loaded:  # The host's report does not count its file yet.
+            disk[shard.node] -= shard.paged_bytes
     devices = [(node, device) for node in nodes for device in node.heartbeat.devices]
     alike = defaultdict(set)
     for _, device in devices:

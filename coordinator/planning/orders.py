@@ -104,7 +104,8 @@ def neighbours(shape: Shape, order: Order) -> Iterator[Order]:
     for at, moved in enumerate(order):
         rest = (*order[:at], *order[at + 1 :])
         yield from ((*rest[:to], moved, *rest[to:]) for to in range(len(order)))
-        yield from [rest] * (len(rest) in shape.counts(degree))
+        if len(rest) in shape.counts(degree):
+            yield rest
     if len(order) + 1 in shape.counts(degree):
         yield from ((*order[:at], group, *order[at:]) for group in spare for at in range(len(order) + 1))
     for each, count in itertools.product(shape.degrees, range(1, len(everyone) + 1)):
@@ -123,4 +124,5 @@ def by_towers(kinds: Kinds, shape: Shape) -> Iterator[Order]:
             used = {*itertools.chain(*taken.values())}
             taken[at] = [offer for offer in allowed[at] if offer not in used][: counts[at]]
         ring = tuple((offer,) for at in sorted(taken) for offer in taken[at])
-        yield from [ring] * (len(ring) in shape.counts(1) and 1 in shape.degrees)
+        if len(ring) in shape.counts(1) and 1 in shape.degrees:
+            yield ring

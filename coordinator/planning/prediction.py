@@ -1,13 +1,17 @@
-"""How fast a layout decodes."""
+"""How fast a layout decodes.
+
+Both goals are one formula, for one stream or for a batch: steps go round the ring freely, or queue for its slowest
+stage or link.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+from tensorherd.coordinator.placements import stages_of
 from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.offers import Hop, Offer, hop
 from tensorherd.coordinator.planning.ranks import Ranks
-from tensorherd.coordinator.state import stages_of
 from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.state_pb2 import Placement
 
@@ -22,7 +26,7 @@ class Pipeline:
     def __init__(self, kinds: Kinds, ring: Sequence[Offer], streams: int) -> None:
         self.steps = min(len(ring), streams)
         self.batch = min(streams / self.steps, kinds.spec.step_tokens)
-        hops = [hop(*pair) for pair in zip(ring, (*ring[1:], ring[0]), strict=True)] if ring[1:] else [Hop(0, 1)]
+        hops = [hop(*pair) for pair in zip(ring, (*ring[1:], ring[0]), strict=True)] if len(ring) > 1 else [Hop(0, 1)]
         sizes = [self.batch * kinds.profile.carried_values * kinds.of(offer).sent_width for offer in ring[:-1]] + [0]
         self.links = [each.seconds(size) for each, size in zip(hops, sizes, strict=True)]
         """Seconds from each stage to the next. The last sends only token ids."""

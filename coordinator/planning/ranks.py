@@ -9,8 +9,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensorherd.coordinator.placements import Place
 from tensorherd.coordinator.planning.costs import ByUnit, Kinds, Table, spans
-from tensorherd.coordinator.planning.offers import Hop, Offer, Place, hop
+from tensorherd.coordinator.planning.offers import Hop, Offer, hop
 from tensorherd.sizes import DIRECT_BYTES
 from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.model_pb2 import Method, Share

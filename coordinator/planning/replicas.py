@@ -2,14 +2,16 @@
 
 import contextlib
 import enum
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tensorherd.coordinator.defaults import least_kv_tokens
+from tensorherd.coordinator.placements import bytes_by_place
 from tensorherd.coordinator.planning.costs import Kinds
-from tensorherd.coordinator.planning.offers import Offer, planned_bytes
+from tensorherd.coordinator.planning.offers import Offer
 from tensorherd.coordinator.planning.prediction import goal_streams, predict, shared_between
 from tensorherd.coordinator.planning.search import plan
-from tensorherd.coordinator.state import context_for
 from tensorherd.errors import DoesNotFit
 from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.model_pb2 import ModelProfile
@@ -31,17 +33,18 @@ def place_replicas(
     profile: ModelProfile, spec: DeploymentSpec, free: Sequence[Offer], kept: Sequence[Placement]
 ) -> list[Placement]:
     """Return `kept` and the new ones. Caches stay at their least if larger ones would crowd out a replica."""
-    least = spec.model_copy(update={"kv_tokens": spec.kv_tokens or context_for(spec, profile)})
+    least = spec.model_copy(update={"kv_tokens": least_kv_tokens(spec, profile)})
     preferred = [offer for offer in free if offer.kind == spec.prefer_device]
-    tries = [(offers, each) for offers in (preferred, free)[not preferred :] for each in (spec, least)[: spec.replicas]]
-    for offers, each in tries[:-1]:
+    specs = [spec, least] if spec.replicas > 1 else [spec]
+    *first_tries, _ = itertools.product([preferred, free] if preferred else [free], specs)
+    for offers, each in first_tries:
         with contextlib.suppress(DoesNotFit):
             return _best(profile, each, offers, kept)
-    return _best(profile, tries[-1][1], free, kept)
+    return _best(profile, specs[-1], free, kept)
 
 
 def remaining(free: Sequence[Offer], placement: Placement) -> list[Offer]:
-    used, paged = planned_bytes(placement.shards), {(s.node, s.device): s.paged_bytes for s in placement.shards}
+    used, paged = bytes_by_place(placement.shards), {(s.node, s.device): s.paged_bytes for s in placement.shards}
     return [
         replace(
             offer,
@@ -98,12 +101,12 @@ def _choices(
     free: Sequence[Offer], others: Sequence[Placement], left: int, own: _Own
 ) -> Iterator[tuple[tuple[Offer, ...], int, int]]:
     """Devices, with the most hosts and devices to take, or 0: first its part of what no replica has, then anything."""
-    taken = planned_bytes(shard for placement in others for shard in placement.shards)
+    taken = bytes_by_place(shard for placement in others for shard in placement.shards)
     hosts = {node for node, _ in taken}
     if own is _Own.HOSTS:
         apart = tuple(offer for offer in free if offer.node_id not in hosts)
         count = len({offer.node_id for offer in _useful(apart, left)})
-        yield apart, _part(count, left), _part(len(_useful(apart, left)), left) * (count < left)
+        yield apart, _part(count, left), _part(len(_useful(apart, left)), left) if count < left else 0
         yield apart, 0, 0
     if own is not _Own.NOTHING:
         unused = tuple(offer for offer in free if offer.place not in taken)

@@ -1,4 +1,10 @@
-"""Finds the devices, their order, the tensor degree and the cut that best meet a deployment's goal."""
+"""Finds the devices, their order, the tensor degree and the cut that best meet a deployment's goal.
+
+For the ranks of a stage there is a table of the time that each run of layers takes, infinite where that does not fit.
+For an order of stages, dynamic programming over those tables gives the best cut. Orders are tried by a cheap estimate,
+best first, until none can win: all of them up to five devices, a beam of neighbours up to sixteen, and prefixes of a
+few rankings beyond.
+"""
 
 import bisect
 import contextlib
@@ -11,6 +17,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from tensorherd.coordinator.defaults import context_for, least_kv_tokens
 from tensorherd.coordinator.planning import orders
 from tensorherd.coordinator.planning.costs import Kinds, Table
 from tensorherd.coordinator.planning.cutting import Cutting, cheapest_cut, evened, fastest_cut, no_layers, timed
@@ -19,7 +26,6 @@ from tensorherd.coordinator.planning.policies import find_placement, ranked
 from tensorherd.coordinator.planning.prediction import Pipeline, goal_streams, predict
 from tensorherd.coordinator.planning.ranks import Ranks, Span, by_memory, by_speed, compromises
 from tensorherd.coordinator.planning.shapes import Group, Order, Shape
-from tensorherd.coordinator.state import context_for
 from tensorherd.errors import DoesNotFit
 from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.specs import DeploymentSpec
@@ -50,8 +56,9 @@ def plan(
         near, far = orders.near_and_far(sorted(offers, key=lambda offer: -offer.bandwidth)[: 4 * THOROUGH_DEVICES])
         with contextlib.suppress(DoesNotFit):
             found.insert(0, plan(profile, spec, (near + far)[:THOROUGH_DEVICES], most_hosts, most_devices))
-    seconds = [predict(kinds, each, offers, streams).token_seconds for each in found] if found[1:] else [0.0]
-    return found[seconds.index(min(seconds))]
+    if len(found) == 1:
+        return found[0]
+    return min(found, key=lambda each: predict(kinds, each, offers, streams).token_seconds)
 
 
 class _Search:
@@ -59,7 +66,7 @@ class _Search:
         self._kinds, self._shape, self._offers, self._spec = kinds, shape, offers, kinds.spec
         self._layers, self._streams = len(kinds.profile.layers), goal_streams(kinds.spec)
         self._context = context_for(kinds.spec, kinds.profile)
-        self._least_kv = kinds.spec.kv_tokens or self._context
+        self._least_kv = least_kv_tokens(kinds.spec, kinds.profile)
         self._thorough = len(offers) <= THOROUGH_DEVICES
         self._quickest = functools.cache(lambda group: by_speed(kinds, group, self._streams))
         self._whole = functools.cache(lambda group, batch: float(self._quickest(group).unit_seconds(batch).sum()))
@@ -100,13 +107,15 @@ class _Search:
                     return
             if not (top := ranking[: counts[-1] * degree]):
                 return
-            rooms = Counter[str]()
-            for offer in ranking if not self._shape.allows(self._shape.completed(order)) else ():
-                rooms[offer.node_id] += 2**50 + offer.free_bytes
-            ranking.remove(min(top, key=lambda offer: (rooms[offer.node_id], offer.free_bytes)))
+            devices, room = Counter[str](), Counter[str]()
+            if not self._shape.allows(self._shape.completed(order)):  # It has too many hosts, so the least goes first.
+                for offer in ranking:
+                    devices[offer.node_id] += 1
+                    room[offer.node_id] += offer.free_bytes
+            ranking.remove(min(top, key=lambda offer: (devices[offer.node_id], room[offer.node_id], offer.free_bytes)))
 
     def _search(self) -> None:
-        needed = min(map(self._needed, self._offers)) * (not self._shape.cuts)
+        needed = 0 if self._shape.cuts else min(map(self._needed, self._offers))
         self._consider(orders.first_orders(self._shape, lambda offer: self._whole((offer,), self._streams), needed))
         if self._spec.towers:
             self._consider(orders.by_towers(self._kinds, self._shape))
@@ -119,7 +128,8 @@ class _Search:
         """The most promising first, until none can win."""
         fresh = [order for order in dict.fromkeys(candidates) if order not in self._tried]
         self._tried.update(fresh)
-        self._work += len(fresh) * self._climbs
+        if self._climbs:
+            self._work += len(fresh)
         kept, limit = (BEAM, self._work + WORK / 8) if self._climbs else (1, WORK)
         estimates = [(self._estimate(self._shape.completed(order)), order) for order in fresh]
         for estimate, chosen in sorted(estimates, key=lambda each: each[0]):
@@ -146,7 +156,7 @@ class _Search:
             return math.inf
         left, total = 1.0, sum(self._quickest(group).step_seconds for group in order)
         for seconds, capacity in stages:  # The head is much work for its memory, and one stage can have it.
-            share = min(left, capacity + self._head_share * (left == 1))
+            share = min(left, capacity + (self._head_share if left == 1 else 0))
             left, total = left - share, total + share * seconds
         return pipeline.token_seconds(1 / sum(1 / seconds for seconds, _ in stages), total) * _handicap(order)
 
@@ -227,7 +237,7 @@ class _Search:
         return DoesNotFit(
             f"{spec.name} needs {format_size(weights + kv + working)} ({format_size(weights)} weights, "
             f"{format_size(kv)} KV for {self._least_kv} tokens, {format_size(working)} activations); "
-            f"{free}{', ...' * (len(roomiest) > 8)} free after the {RESERVE:.0%} reserve. "
+            f"{free}{', ...' if len(roomiest) > 8 else ''} free after the {RESERVE:.0%} reserve. "
             f"The best cut{limits} is {format_size(missing)} short. Add a worker, or lower {lever}{others}."
         )
 

@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+from tensorherd.coordinator.defaults import context_for, least_kv_tokens
+from tensorherd.coordinator.placements import stages_of
 from tensorherd.coordinator.planning.costs import Kinds
 from tensorherd.coordinator.planning.offers import Offer
-from tensorherd.coordinator.state import context_for, stages_of
 from tensorherd.cuts import Cut, check_cuts, layers_text
 from tensorherd.errors import DoesNotFit, InvalidRequest, suggest
 from tensorherd.plugins import find_named
@@ -75,7 +76,9 @@ def _check(profile: ModelProfile, spec: DeploymentSpec, degree: int) -> None:
     if degree > 1 and profile.splitting.refusal:
         raise InvalidRequest(f"{spec.name} cannot be split between tensor ranks: {profile.splitting.refusal}")
     if degree > (heads := max(profile.splitting.heads, 1)):
-        raise InvalidRequest(f"{spec.name} has {heads} KV head{'s' * (heads > 1)}, which {degree} ranks cannot share")
+        raise InvalidRequest(
+            f"{spec.name} has {heads} KV head{'s' if heads > 1 else ''}, which {degree} ranks cannot share"
+        )
 
 
 class Shape:
@@ -87,7 +90,7 @@ class Shape:
         self.cuts = _cuts(profile, spec, offers)
         _check(profile, spec, max([degree, *(len(cut.places) for cut in self.cuts)]))
         needed = sum(len(cut.places) or degree for cut in self.cuts) or (spec.stages or 1) * degree
-        if needed > (spec.max_devices or needed):
+        if spec.max_devices and needed > spec.max_devices:
             raise InvalidRequest(f"{spec.name} needs {needed} devices for its shards, more than --max-devices")
         if not offers:
             raise DoesNotFit(no_worker(spec))
@@ -96,7 +99,7 @@ class Shape:
         if len(offers) < needed:
             stages = len(self.cuts) or spec.stages or 1
             each = f"{needed} stages" if needed == stages else f"{needed} tensor ranks"
-            have = ", ".join(map(str, offers[:16])) + ", ..." * (len(offers) > 16)
+            have = ", ".join(map(str, offers[:16])) + (", ..." if len(offers) > 16 else "")
             raise DoesNotFit(f"{spec.name} needs a device for each of {each}; available: {have}. Add a worker.")
         free = spec.tensor_parallel is None and not (self.cuts or spec.stages) and spec.placement == "auto"
         self._devices = min(filter(None, (len(offers), spec.max_devices, most_devices and max(most_devices, needed))))
@@ -122,9 +125,10 @@ def _pin(kinds: Kinds, cuts: Sequence[Cut], offers: Sequence[Offer]) -> tuple[li
     """A place without a device takes the fastest of its host's that has room, or else the roomiest."""
 
     def merit(offer: Offer, cut: Cut) -> tuple[float, int]:
-        memory = kinds.of(offer).memory(kinds.spec.kv_tokens or context_for(kinds.spec, kinds.profile), False)
-        fits = memory.share(*[1 / len(cut.places)] * 2)[cut.first, cut.end] <= offer.free_bytes
-        return offer.bandwidth * fits, offer.free_bytes
+        memory = kinds.of(offer).memory(least_kv_tokens(kinds.spec, kinds.profile), False)
+        share = 1 / len(cut.places)
+        fits = memory.share(share, share)[cut.first, cut.end] <= offer.free_bytes
+        return offer.bandwidth if fits else 0, offer.free_bytes
 
     left, found = list(offers), {}
     wanted = [(at, rank, place) for at, cut in enumerate(cuts) for rank, place in enumerate(cut.places)]
@@ -163,10 +167,11 @@ def is_as_asked(profile: ModelProfile, spec: DeploymentSpec, placement: Placemen
 
 def loosened(spec: DeploymentSpec) -> Iterator[DeploymentSpec]:
     """The spec, and then what will do after a fault: any cut, and any number of ranks."""
-    split = (spec.tensor_parallel or 1) > 1 or any(cut.places[1:] for cut in spec.cuts)
+    split = spec.gives_ranks
     yield spec
-    if spec.stages or spec.layers_per_shard or spec.shards or spec.cutter:
+    if spec.gives_cut:
         uncut: dict[str, Any] = {"stages": None, "layers_per_shard": None, "shards": [], "cutter": None}
-        yield (spec := spec.model_copy(update=uncut | {"tensor_parallel": spec.tensor_parallel or 1}))
+        spec = spec.model_copy(update=uncut | {"tensor_parallel": spec.tensor_parallel or 1})
+        yield spec
     if split:
         yield spec.model_copy(update={"tensor_parallel": None})

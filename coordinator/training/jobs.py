@@ -11,9 +11,9 @@ from tensorherd.coordinator.catalog import versions_of
 from tensorherd.coordinator.events import Events
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.planning.policies import find_placement
-from tensorherd.coordinator.state import Job
 from tensorherd.coordinator.training import progress, queue, servers
 from tensorherd.coordinator.workers import Workers
+from tensorherd.coordinator.workloads import Job
 from tensorherd.errors import AlreadyExists, DoesNotFit, InvalidRequest, NeedsUpload, Overloaded, Unavailable, look_up
 from tensorherd.states import JobState
 from tensorherd.tasks import wait_for_event

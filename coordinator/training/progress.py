@@ -5,7 +5,8 @@ import signal
 from collections.abc import Iterator
 
 from tensorherd.coordinator.faults import is_lost
-from tensorherd.coordinator.state import ClusterState, Job
+from tensorherd.coordinator.state import ClusterState
+from tensorherd.coordinator.workloads import Job
 from tensorherd.states import JobState
 from tensorherd.training import HOST_RESTARTS
 from tensorherd.v1.job_pb2 import JobPlace, JobRecord, JobReport

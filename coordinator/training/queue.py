@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 from tensorherd.coordinator.planning.offers import Offer, cpu_room, offers
 from tensorherd.coordinator.planning.policies import find_placement, locality, ranked
-from tensorherd.coordinator.state import ClusterState, Job, Node
+from tensorherd.coordinator.state import ClusterState, Node
+from tensorherd.coordinator.workloads import Job
 from tensorherd.errors import InvalidRequest
 from tensorherd.states import JobState
 from tensorherd.training import JobSpec

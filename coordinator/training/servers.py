@@ -13,7 +13,8 @@ from tensorherd.coordinator.catalog import versions_of
 from tensorherd.coordinator.faults import is_lost
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.planning.offers import cpu_room
-from tensorherd.coordinator.state import ClusterState, Server, shard_bytes
+from tensorherd.coordinator.state import ClusterState
+from tensorherd.coordinator.workloads import Server, shard_bytes
 from tensorherd.errors import AlreadyExists, DoesNotFit, NotFound, look_up
 from tensorherd.states import ShardState
 from tensorherd.training import ServerSpec

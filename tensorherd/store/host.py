@@ -1,44 +1,18 @@
 """What a host's transfers share: its disk, its peers, and the chunks that are on their way."""
 
 import contextlib
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
-from typing import Generic, TypeVar
 
 from tensorherd.errors import DoesNotFit
+from tensorherd.recent import Recent
 from tensorherd.store.chunks import Chunk
 from tensorherd.store.disk import Disk
 from tensorherd.store.peers import Peers
 from tensorherd.store.tally import Tally
 from tensorherd.v1.store_pb2 import Directory
 
-K = TypeVar("K")
-V = TypeVar("V")
 MEMORY_BYTES = 32 * 2**20
-
-
-class Recent(Generic[K, V]):
-    """Keeps the newest values whose weights add up to `limit`."""
-
-    def __init__(self, limit: int, weigh: Callable[[V], int] = lambda _: 1) -> None:
-        self._limit, self._weigh, self._weight = limit, weigh, 0
-        self._values: OrderedDict[K, V] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def get(self, key: K) -> V | None:
-        return self._values.get(key)
-
-    def put(self, key: K, value: V) -> V:
-        with self._lock:
-            if key in self._values:
-                self._weight -= self._weigh(self._values.pop(key))
-            self._values[key] = value
-            self._weight += self._weigh(value)
-            while self._weight > self._limit and len(self._values) > 1:
-                self._weight -= self._weigh(self._values.popitem(last=False)[1])
-        return value
 
 
 class Host:

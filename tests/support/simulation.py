@@ -13,8 +13,9 @@ import numpy as np
 from tensorherd.coordinator.assignments import assignments
 from tensorherd.coordinator.faults import observe
 from tensorherd.coordinator.moves import Move, conclude
+from tensorherd.coordinator.placements import stages_of
 from tensorherd.coordinator.reconciler import Plan, reconcile
-from tensorherd.coordinator.state import ClusterState, Route, stages_of
+from tensorherd.coordinator.state import ClusterState, Route
 from tensorherd.coordinator.views import condition
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.specs import DeploymentSpec

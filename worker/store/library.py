@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Generator
 import numpy as np
 
 from tensorherd.errors import InvalidRequest
+from tensorherd.recent import Recent
 from tensorherd.settings import WorkerSettings
 from tensorherd.store.chunks import Chunk
 from tensorherd.store.disk import Disk
-from tensorherd.store.host import Host, Recent
+from tensorherd.store.host import Host
 from tensorherd.store.keys import Prefixes
 from tensorherd.store.manifest import ChunkedSource, Manifest, identify, to_chunks
 from tensorherd.store.peers import Dialling, Peers

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from tensorherd.store.host import Recent
+from tensorherd.recent import Recent
 
 CHUNKS = 2**16
 TAKERS = 4
