@@ -11,10 +11,11 @@ from huggingface_hub import snapshot_download
 from tensorherd.client.sources import open_path
 from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.v1.shard_pb2 import Segment, Step
+from tensorherd.worker.engine.backends.choice import choose_backend
 from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.metadata import read_config, read_tokenizer
-from tensorherd.worker.engine.stage import Stage, choose_backend
+from tensorherd.worker.engine.stage import Stage
 
 WINDOW, WINDOWS, STEP = 512, 12, 128
 

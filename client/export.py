@@ -22,7 +22,8 @@ def write_folder(source: Source, names: Sequence[str], folder: Path, on_bytes: C
         info = source.tensors[name]
         if (kind := DTYPES[info.dtype].safetensors) is None:
             raise InvalidRequest(f"safetensors cannot hold {name}, which is {info.dtype}")
-        header[name] = {"dtype": kind, "shape": info.shape, "data_offsets": [offset, offset := offset + info.size]}
+        header[name] = {"dtype": kind, "shape": info.shape, "data_offsets": [offset, offset + info.size]}
+        offset += info.size
     text = json.dumps({"__metadata__": {"format": "pt"}, **header}).encode()
     text += b" " * (-len(text) % 8)
     partial = folder / f".partial-{secrets.token_hex(4)}"

@@ -65,7 +65,7 @@ def open_layout(layout: Layout) -> Source:
 class Adapted:
     def __init__(self, base: Source, adapter: Source) -> None:
         self._base, self._adapter, self.tensors = base, adapter, {**base.tensors, **adapter.tensors}
-        self._files = inheriting(*({name: each.read_file(name) for name in each.files} for each in (adapter, base)))
+        self._files = inheriting(files_of(adapter), files_of(base))
         self.files = list(self._files)
 
     def read(self, tensor: str, start: int, stop: int) -> Bytes:
@@ -88,6 +88,10 @@ def _open_files(layout: Layout) -> Source:
         tensors = {name: tensor for name, (_, tensor) in found.items()}
         source: Source = with_torch("client.tensors").StateDict(tensors, side_files(layout.origin))
         return source
+
+
+def files_of(source: Source) -> dict[str, bytes]:
+    return {name: source.read_file(name) for name in source.files}
 
 
 def side_files(origin: Origin) -> dict[str, bytes]:

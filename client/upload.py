@@ -5,12 +5,13 @@ import functools
 from collections.abc import Callable, Iterator
 
 from tensorherd.errors import BadData, DoesNotFit, InvalidRequest
+from tensorherd.store.attempts import Attempt, Fetched, first_success
 from tensorherd.store.chunks import CHUNK_BYTES, Chunk, digest
 from tensorherd.store.host import Host
 from tensorherd.store.keys import Prefixes
 from tensorherd.store.manifest import MAX_CHUNKS, entry_of, info_of, partition, to_chunks
 from tensorherd.store.peers import Peer, down_last
-from tensorherd.store.transfer import Attempt, Fetched, first_success, local_manifest
+from tensorherd.store.transfer import local_manifest
 from tensorherd.v1 import store_pb2
 from tensorherd.v1.catalog_pb2 import CommitRequest, Grant
 from tensorherd.v1.store_pb2 import Entry, PutReply, PutRequest
@@ -61,10 +62,8 @@ class Upload:
 
     def finish(self, message: store_pb2.Manifest, files: dict[str, bytes]) -> CommitRequest:
         for name, data in sorted(files.items()):
-            entry, starts = (
-                message.files.add(name=name, dtype="uint8", shape=[len(data)]),
-                range(0, len(data), CHUNK_BYTES),
-            )
+            entry = message.files.add(name=name, dtype="uint8", shape=[len(data)])
+            starts = range(0, len(data), CHUNK_BYTES)
             message.keys += b"".join(self._send(entry, start, data[start : start + CHUNK_BYTES]) for start in starts)
         size = sum(info_of(entry).size for entry in (*message.tensors, *message.files) if not entry.alias)
         parts = [self._send(Entry(dtype="uint8"), 0, chunk.raw()) for chunk in to_chunks(message)]

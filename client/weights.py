@@ -17,6 +17,7 @@ from tensorherd.client.requests import ModelName, as_path, model_name, texts, wi
 from tensorherd.client.results import Description, Statistics, StoredVersion
 from tensorherd.client.sources import (
     Rescued,
+    files_of,
     inheriting,
     loaded_with,
     open_hub,
@@ -102,7 +103,8 @@ class Weights:
             raise InvalidRequest("slices is a dict from a tensor's name to an index, such as slice(0, 8)")
         with self._tally.loading(), self.open(model, cache) as source:
             sliced = _chosen(source, builtins.list(slices or ()))
-            whole = [name for name in _chosen(source, names or [] if slices else names) if name not in sliced]
+            asked = (names or []) if slices else names
+            whole = [name for name in _chosen(source, asked) if name not in sliced]
             total = sum(source.tensors[name].size for name in {source.tensors[each].alias or each for each in whole})
             count = _counting(progress, total + sum(source.tensors[name].size for name in sliced))
             loaded: dict[str, torch.Tensor] = tensors.load_whole(source, whole, count)
@@ -237,7 +239,7 @@ class Weights:
     ) -> tuple[int, bool]:
         if not source.tensors:
             raise InvalidRequest("there are no tensors to publish")
-        files = self.files_for(weights, {name: source.read_file(name) for name in source.files}, base)
+        files = self.files_for(weights, files_of(source), base)
         return self.write_source(spec, source, files, progress, reuse=reuse)
 
     def _committed(self, lease: str) -> int:
@@ -252,7 +254,7 @@ class Weights:
             files = side_files(Folder(snapshot(path), str(path)))
         else:
             with self.open(base, True) as source:
-                files = {name: source.read_file(name) for name in source.files}
+                files = files_of(source)
         if not files:
             raise InvalidRequest(f"the base {base} has neither a config nor a tokenizer")
         return files

@@ -1,11 +1,11 @@
-"""The ranges of sampling values."""
+"""The ranges of sampling values, and what a sampler must be told to start."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from tensorherd.errors import InvalidRequest
 from tensorherd.v1.inference_pb2 import Sampling
-from tensorherd.v1.shard_pb2 import Rule
+from tensorherd.v1.shard_pb2 import Rule, SamplerSetup
 
 MAX_STOPS, MAX_STOP_LENGTH, MAX_BIASES = 16, 256, 1024
 
@@ -39,6 +39,10 @@ def has_penalty(sampling: Sampling) -> bool:
     return repeats or bool(sampling.presence_penalty or sampling.frequency_penalty)
 
 
-def reads_history(sampling: Sampling, rules: Iterable[Rule]) -> bool:
-    """Whether a sampler needs the tokens so far."""
-    return has_penalty(sampling) or any(rule.after or rule.repeating for rule in rules)
+def sampler_setup(sampling: Sampling, rules: Sequence[Rule], tokens: Sequence[int], prompt_length: int) -> SamplerSetup:
+    """The tokens so far go along only if a penalty or a rule reads them."""
+    setup = SamplerSetup(sampling=sampling, rules=rules)
+    if has_penalty(sampling) or any(rule.after or rule.repeating for rule in rules):
+        setup.prompt.extend(tokens[:prompt_length])
+        setup.answer.extend(tokens[prompt_length:])
+    return setup

@@ -18,11 +18,15 @@ WINDOW_POOL = 2**14
 """Tokens that layers with a sliding window may cache at least, so that many short sequences find room."""
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 def window_pages(window: int, kv_tokens: int, max_context: int, max_batch: int, step_tokens: int) -> tuple[int, int]:
     """For layers with a sliding window: the most pages that one sequence holds, and the pages for them all."""
-    ring = -(-(window + step_tokens) // PAGE_TOKENS) + 1
+    ring = pages_for(window + step_tokens) + 1
     wanted = max(-(-kv_tokens // max_context) * (ring + 1), WINDOW_POOL // PAGE_TOKENS)
-    return ring, min(-(-kv_tokens // PAGE_TOKENS), max_batch * (ring + 1), wanted)
+    return ring, min(pages_for(kv_tokens), max_batch * (ring + 1), wanted)
 
 
 def sampled_rows(max_batch: int, step_tokens: int) -> int:

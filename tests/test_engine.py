@@ -13,6 +13,7 @@ from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.weights.checkpoint import Checkpoint, Layout
 from tensorherd.weights.folder import Folder
 from tensorherd.worker.engine.backends import cpu
+from tensorherd.worker.engine.backends.choice import choose_backend
 from tensorherd.worker.engine.backends.paging import Pager
 from tensorherd.worker.engine.flat import Flat
 from tensorherd.worker.engine.limits import Limits
@@ -22,7 +23,7 @@ from tensorherd.worker.engine.model import delta_rule
 from tensorherd.worker.engine.model.examples import Case, Examples
 from tensorherd.worker.engine.proving.trial import generate
 from tensorherd.worker.engine.recording.tape import record
-from tensorherd.worker.engine.stage import Stage, choose_backend
+from tensorherd.worker.engine.stage import Stage
 from tests.support.architectures import assert_matches_transformers, profiled, stages_of
 from tests.support.models import TINY, VOCABULARY, random_prompts, tiny_model
 

@@ -14,6 +14,7 @@ from tensorherd.sizes import (
     PASS_TOKENS,
     QUANTISED_GROUP,
     WIDENED_VALUES,
+    pages_for,
     sampled_rows,
     window_pages,
 )
@@ -127,7 +128,7 @@ class Costs:
     def _kv_bytes(self, tokens: int) -> ByUnit:
         spec, context = self.spec, context_for(self.spec, self.profile)
         _, pool = window_pages(self.profile.window, tokens, context, spec.max_batch, spec.step_tokens)
-        return PAGE_TOKENS * ((self._kv - self._windowed) * -(-tokens // PAGE_TOKENS) + self._windowed * pool)
+        return PAGE_TOKENS * ((self._kv - self._windowed) * pages_for(tokens) + self._windowed * pool)
 
     def _pass_bytes(self) -> int:
         """Of a chunk, a padded batch or a whole prompt that is no flat batch, with the scores of its attention."""

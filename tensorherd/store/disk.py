@@ -6,6 +6,7 @@ The folders are the only index. So memory does not grow with the disk, and clien
 import contextlib
 import errno
 import heapq
+import math
 import os
 import shutil
 import sys
@@ -14,7 +15,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from tensorherd.errors import BadData, DoesNotFit
 from tensorherd.files import make_directory, sync_path
@@ -31,6 +32,11 @@ STALE_SECONDS = 3600
 """A file that was being written this long ago belonged to a process that died."""
 
 
+class _Paths(NamedTuple):
+    copy: str
+    cached: str
+
+
 class Disk:
     """`budget` is in bytes, or a share of the space that is free or already ours."""
 
@@ -43,7 +49,7 @@ class Disk:
         self._pins: dict[object, Container[bytes]] = {}
         self._uses = Counter[bytes]()
         self._victims: list[tuple[int, int, bytes]] = []
-        self._scanned_at = -RESCAN_SECONDS * 1.0
+        self._scanned_at = -math.inf
         self._changes = self.used = self.promised = 0
         self.on_loss: Callable[[], object] = lambda: None
         """Called, on any thread, when a promised copy is found damaged or gone."""
@@ -60,7 +66,8 @@ class Disk:
     def read(self, key: bytes, *, cached: bool = True, touch: bool = True) -> Chunk | None:
         """None if it is absent. A damaged one is dropped."""
         with self._lock:
-            for path in self._paths(key)[: 1 + cached]:
+            paths = self._paths(key)
+            for path in paths if cached else [paths.copy]:
                 with contextlib.suppress(OSError):
                     file = open(path, "rb", buffering=0)  # noqa: PTH123, SIM115
                     break
@@ -81,7 +88,7 @@ class Disk:
         """Drop a chunk that is damaged."""
         self._tally.add(damaged=1)
         with self._lock:
-            promised = self._unlink(self._paths(key)[0])
+            promised = self._unlink(self._paths(key).copy)
             self.promised -= promised
             self.discard(key)
         if promised:
@@ -90,7 +97,7 @@ class Disk:
     def discard(self, key: bytes) -> None:
         """Drop a chunk from the cache."""
         with self._lock:
-            self._unlink(self._paths(key)[1])
+            self._unlink(self._paths(key).cached)
             self._uses.pop(key, None)
 
     def write(self, key: bytes, chunk: Chunk, *, promising: bool = False) -> None:
@@ -114,10 +121,10 @@ class Disk:
             with self._lock:
                 if key not in self:
                     os.utime(temporary, ns=(now := time.time_ns(), now))  # The file system's own clock is coarse.
-                    temporary.rename(self._paths(key)[1])
+                    temporary.rename(self._paths(key).cached)
                     size = 0
                     if not self._is_pinned(key):
-                        self._scanned_at = -RESCAN_SECONDS
+                        self._scanned_at = -math.inf
         except OSError as error:
             raise DoesNotFit(f"it cannot write to {self._root}: {error.strerror}") from None
         finally:
@@ -163,7 +170,7 @@ class Disk:
         finally:
             with self._lock:
                 del self._pins[owner]
-                self._scanned_at = -RESCAN_SECONDS
+                self._scanned_at = -math.inf
 
     def copies(self) -> Iterator[bytes]:
         return (key for key, _ in self._scan(self._copies))
@@ -175,7 +182,7 @@ class Disk:
                 if is_surplus(key) and not self._is_pinned(key):
                     os.rename(*self._paths(key))  # noqa: PTH104
                     self.promised, self._changes = self.promised - status.st_size, self._changes + 1
-                    self._scanned_at = -RESCAN_SECONDS
+                    self._scanned_at = -math.inf
 
     def collect(self, is_garbage: Callable[[bytes, float], bool]) -> None:
         """Drop from the cache. The question takes a key, and the seconds since that chunk was used."""
@@ -190,7 +197,7 @@ class Disk:
             while self.used > size and (self._victims or self._line_up()):
                 uses, touched, key = self._victims.pop()
                 with contextlib.suppress(FileNotFoundError):
-                    rank = (self._uses[key], Path(self._paths(key)[1]).stat().st_mtime_ns)
+                    rank = (self._uses[key], Path(self._paths(key).cached).stat().st_mtime_ns)
                     if rank == (uses, touched) and not self._is_pinned(key):
                         self.discard(key)
                         self._tally.add(evictions=1)
@@ -241,8 +248,8 @@ class Disk:
         self.used, self._changes = self.used - size, self._changes + 1
         return size
 
-    def _paths(self, key: bytes) -> tuple[str, str]:
-        return f"{self._copies}/{key.hex()}", f"{self._cache}/{key.hex()}"
+    def _paths(self, key: bytes) -> _Paths:
+        return _Paths(f"{self._copies}/{key.hex()}", f"{self._cache}/{key.hex()}")
 
     @staticmethod
     def _scan(folder: str) -> Iterator[tuple[bytes, os.stat_result]]:

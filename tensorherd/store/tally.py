@@ -19,7 +19,10 @@ class Tally:
                 setattr(self._stats, name, getattr(self._stats, name) + amount)
 
     def add_load(self, seconds: float, *, succeeded: bool) -> None:
-        self.add(**{"loads": 1, "load_seconds": seconds} if succeeded else {"failed_loads": 1})
+        if succeeded:
+            self.add(loads=1, load_seconds=seconds)
+        else:
+            self.add(failed_loads=1)
 
     @contextlib.contextmanager
     def loading(self) -> Iterator[None]:

@@ -1,5 +1,8 @@
 """Fetches the chunks of one model, each from the best source that has it, and from the next when that fails.
 
+It asks peers which chunks they hold, and takes each from the one that has lately been quickest and has fewest calls
+open. Each chunk is a call of its own, so it can go to another peer. A client is one more host, which serves nothing.
+
 Workers that are told to fetch together form a chain, in which each link carries each chunk once. Others find one
 another chunk by chunk: a holder that is busy sends a caller on to the last worker that took the same chunk. That
 redirection, at a chunk's first home, also sees to it that only one worker takes the chunk from an origin.
@@ -7,15 +10,13 @@ redirection, at a chunk's first home, also sees to it that only one worker takes
 
 import contextlib
 import functools
-import logging
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
 
-from tensorherd.errors import BadData, NeedsUpload, TensorherdError, Unavailable
+from tensorherd.errors import BadData, TensorherdError
+from tensorherd.store.attempts import Attempt, CutOff, Fetched, first_success
 from tensorherd.store.chunks import Chunk
 from tensorherd.store.host import Host
 from tensorherd.store.manifest import MAX_PARTS, Manifest, partition
@@ -25,8 +26,6 @@ from tensorherd.v1.store_pb2 import GetRequest, ReadRequest
 from tensorherd.weights.checkpoint import Origin
 from tensorherd.weights.names import describe
 from tensorherd.wire.codecs import Bytes
-
-log = logging.getLogger(__name__)
 
 WINDOW = 6
 """Chunks on their way from peers. Fewer leave gaps in a chain, where requests queue behind outgoing chunks."""
@@ -38,42 +37,6 @@ BASES = 4
 UPSTREAM_MISSES = 8
 OpenOrigin = Callable[[bool], Origin]
 """Raises if this host cannot read the origin. Unless it is told to be patient, also if it cannot tell at once."""
-
-
-@dataclass(frozen=True)
-class Fetched:
-    chunk: Chunk
-    """As it is stored, if it was to be kept."""
-    raw: Bytes | None = None
-    """Set, and verified, if it came from elsewhere."""
-
-
-Attempt = Callable[[], Fetched | None]
-
-
-class _CutOff(Exception):
-    """The cause of an error that only says that a host cannot read an origin, which is no failed transfer."""
-
-
-def first_success(host: Host, what: str, attempts: Callable[[], Iterator[Attempt]], patience: float) -> Fetched:
-    """Go through the attempts, and again for `patience` seconds while some failure may pass."""
-    deadline = None
-    while True:
-        errors: list[TensorherdError] = []
-        for attempt in attempts():
-            try:
-                if fetched := attempt():
-                    return fetched
-            except TensorherdError as error:
-                log.debug("%s: %s", what, error)
-                host.tally.add(failed_transfers=not isinstance(error.__cause__, _CutOff))
-                errors.append(error)
-        deadline = deadline or time.monotonic() + patience
-        if time.monotonic() >= deadline or (errors and not any(error.retryable for error in errors)):
-            lost = Unavailable("no connected worker has it")
-            cause = min(errors, key=lambda e: (type(e) is not BadData, type(e) is not NeedsUpload), default=lost)
-            raise type(cause)(str(cause) if str(cause).startswith(f"cannot {what}") else f"cannot {what}: {cause}")
-        time.sleep(0.25)
 
 
 def manifest_chunk(host: Host, model: PinnedModel, key: bytes, patience: float) -> Chunk:
@@ -211,7 +174,8 @@ class Transfer:
 
     def _is_held(self, member: str, number: int) -> bool:
         bits = self._holds.get(member, b"")
-        return number // 8 < len(bits) and bool(bits[number // 8] & 0x80 >> number % 8)
+        byte, bit = divmod(number, 8)
+        return byte < len(bits) and bool(bits[byte] & (0x80 >> bit))
 
     def _get(self, peer: Peer, number: int, bypass: bool, *, claim: bool = False) -> Fetched | None:
         host, (base_key, base) = self._host, (b"", None) if bypass else self._base(number)
@@ -244,7 +208,7 @@ class Transfer:
             reply = peer.call("Read", ReadRequest(model=self._model, number=number, bypass=bypass))
         except TensorherdError as error:
             self._cut_off.add(peer.member.id)
-            raise error from None if peer.is_down else _CutOff()
+            raise error from (None if peer.is_down else CutOff())
         return self._received(peer, number, reply.chunk, b"", None)
 
     def _claim(self, number: int, bypass: bool) -> Fetched:
@@ -270,7 +234,7 @@ class Transfer:
         try:
             return self._origin(patient)
         except TensorherdError as error:
-            raise error from _CutOff()
+            raise error from CutOff()
 
     def _base(self, number: int) -> tuple[bytes, Chunk | None]:
         entry, span = self.manifest.locate(number)

@@ -112,7 +112,7 @@ class Step(_message.Message):
     TARGET_SCORES_FIELD_NUMBER: _builtins.int
     PAGES_FIELD_NUMBER: _builtins.int
     DROPPED_FIELD_NUMBER: _builtins.int
-    JOB_FIELD_NUMBER: _builtins.int
+    PADDED_FIELD_NUMBER: _builtins.int
     ERRORS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
     incarnation: _builtins.int
@@ -146,7 +146,7 @@ class Step(_message.Message):
         """Slots whose sequences have gone."""
 
     @_builtins.property
-    def job(self) -> Global___Job:
+    def padded(self) -> Global___PaddedBatch:
         """In place of segments."""
 
     @_builtins.property
@@ -166,20 +166,20 @@ class Step(_message.Message):
         target_scores: _abc.Iterable[_inference_pb2.Score] | None = ...,
         pages: _builtins.int = ...,
         dropped: _abc.Iterable[_builtins.int] | None = ...,
-        job: Global___Job | None = ...,
+        padded: Global___PaddedBatch | None = ...,
         errors: _abc.Iterable[_model_pb2.Error] | None = ...,
         seconds: _builtins.float = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["job", b"job"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["padded", b"padded"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "dropped", b"dropped", "errors", b"errors", "incarnation", b"incarnation", "job", b"job", "number", b"number", "pages", b"pages", "sampled", b"sampled", "scores", b"scores", "seconds", b"seconds", "segments", b"segments", "target_scores", b"target_scores", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["broken", b"broken", "dropped", b"dropped", "errors", b"errors", "incarnation", b"incarnation", "number", b"number", "padded", b"padded", "pages", b"pages", "sampled", b"sampled", "scores", b"scores", "seconds", b"seconds", "segments", b"segments", "target_scores", b"target_scores", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Step: _TypeAlias = Step  # noqa: Y015
 
 @_typing.final
-class Job(_message.Message):
+class PaddedBatch(_message.Message):
     """One pass over a padded batch. Without inputs it only tests the ring."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -202,7 +202,7 @@ class Job(_message.Message):
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___Job: _TypeAlias = Job  # noqa: Y015
+Global___PaddedBatch: _TypeAlias = PaddedBatch  # noqa: Y015
 
 @_typing.final
 class Passage(_message.Message):

@@ -24,12 +24,13 @@ from tensorherd import TensorherdError
 from tensorherd.v1.model_pb2 import Method, PinnedModel
 from tensorherd.weights.checkpoint import Checkpoint, Layout
 from tensorherd.weights.folder import Folder
+from tensorherd.worker.engine.backends.choice import choose_backend
 from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.metadata import read_config
 from tensorherd.worker.engine.model.examples import Case, Examples
 from tensorherd.worker.engine.proving.profile import profile
 from tensorherd.worker.engine.proving.trial import generate
-from tensorherd.worker.engine.stage import Stage, choose_backend
+from tensorherd.worker.engine.stage import Stage
 from tests.support.models import random_prompts, reference_model
 
 DEPTH, VOCABULARY = 4, 331

@@ -64,7 +64,7 @@ class _Block:
 
 
 @dataclass(eq=False)
-class _Job:
+class _Read:
     """What is read, and done with it."""
 
     spans: list[Span]
@@ -87,22 +87,26 @@ class Loader:
         users = defaultdict(list)
         for name in (name for name in names if name in self._recipes.provider):
             users[self._recipes.provider[name]].append(name)
-        jobs = [job for recipe in self._recipes.making(names) for job in self._jobs(recipe, users)]
-        done, total = 0, sum(job.size for job in jobs)
+        reads = [read for recipe in self._recipes.making(names) for read in self._reads(recipe, users)]
+        done, total = 0, sum(read.size for read in reads)
 
         def count(size: int) -> None:
             nonlocal done
             show(done := done + size, total)
 
         if self._keeping.quantize and self._keeping.conversions is not None:
-            cached, jobs = zip(jobs, ahead(self._fill_from_cache, jobs, PARTS_AHEAD // 2), strict=True), []
-            for job, is_done in cached:
-                count(job.size) if is_done else jobs.append(job)
-        data = read_ranges(self._source, (span for job in jobs for span in job.spans), count)
-        for job in jobs:
-            job.use(list(itertools.islice(data, len(job.spans))))
+            left = []
+            for read, is_done in zip(reads, ahead(self._fill_from_cache, reads, PARTS_AHEAD // 2), strict=True):
+                if is_done:
+                    count(read.size)
+                else:
+                    left.append(read)
+            reads = left
+        data = read_ranges(self._source, (span for read in reads for span in read.spans), count)
+        for read in reads:
+            read.use(list(itertools.islice(data, len(read.spans))))
 
-    def _jobs(self, recipe: Recipe, users: dict[str, list[str]]) -> Iterator[_Job]:
+    def _reads(self, recipe: Recipe, users: dict[str, list[str]]) -> Iterator[_Read]:
         names, model = [name for target in recipe.targets for name in users[target]], self._model
         only_matrices = all(name in model.slots for name in names)
         blocks = [block for target in recipe.targets for block in self._blocks(target, users[target])]
@@ -114,12 +118,10 @@ class Loader:
             by_expert[block.expert].append(block)
         parts = self._recipes.by_expert(recipe) if only_matrices else []
         for expert, part in enumerate(parts or [recipe]):
-            own, spans = (
-                by_expert[expert] if parts else blocks,
-                [span for name in part.stored for span in self._whole(name)],
-            )
+            own = by_expert[expert] if parts else blocks
+            spans = [span for name in part.stored for span in self._whole(name)]
             use = functools.partial(self._use_whole, part, users, own, expert)
-            yield _Job(spans, use, own if only_matrices else [])
+            yield _Read(spans, use, own if only_matrices else [])
 
     def _blocks(self, target: str, users: list[str]) -> Iterator[_Block]:
         """Makes the matrices. Tied names share theirs."""
@@ -151,7 +153,7 @@ class Loader:
     def _whole(self, name: str) -> list[Span]:
         return self._recipes.stored[name].spans(all_rows(self._recipes.stored[name]))
 
-    def _reading_rows(self, name: str, block: _Block) -> _Job:
+    def _reading_rows(self, name: str, block: _Block) -> _Read:
         stored, base = self._recipes.stored[name], block.expert * block.slot.outputs
         runs = [range(base + run.start, base + run.stop) for run in block.runs]
 
@@ -159,7 +161,7 @@ class Loader:
             each = len(data) // len(runs)
             self._fill(block, [stored.build(data[at * each : (at + 1) * each], run) for at, run in enumerate(runs)])
 
-        return _Job([span for run in runs for span in stored.spans(run)], use, [block])
+        return _Read([span for run in runs for span in stored.spans(run)], use, [block])
 
     def _made(self, recipe: Recipe, data: list[memoryview]) -> dict[str, Any]:
         """Levels and scales go through a converter one after the other."""
@@ -188,8 +190,10 @@ class Loader:
             self._fill(block, [weight[run.start : run.stop] for run in block.runs])
         for target, tensor in made.items():
             for name in (name for name in users[target] if name not in model.slots):
-                slot = model.biases.get(name)
-                own = tensor.widened() if isinstance(tensor, Quantised) else slot.own_bias(tensor) if slot else tensor
+                if isinstance(tensor, Quantised):
+                    own = tensor.widened()
+                else:
+                    own = model.biases[name].own_bias(tensor) if name in model.biases else tensor
                 model.assign(name, own.to(self._backend.device, model.dtype_of(name)).contiguous())
 
     def _fill(self, block: _Block, runs: list[Any]) -> None:
@@ -207,14 +211,14 @@ class Loader:
         if self._keeping.conversions is not None:
             self._keeping.conversions.put(block.name, quantised.to_bytes())
 
-    def _fill_from_cache(self, job: _Job) -> bool:
+    def _fill_from_cache(self, read: _Read) -> bool:
         assert self._keeping.conversions is not None
-        for block in job.blocks:
+        for block in read.blocks:
             if not block.form.group or (data := self._keeping.conversions.get(block.name)) is None:
                 return False
             shape = (sum(map(len, block.runs)), len(block.slot.columns))
             block.matrix.fill(block.first, Quantised.from_bytes(data, block.form, *shape))
-        return bool(job.blocks)
+        return bool(read.blocks)
 
 
 def _runs(rows: Sequence[range], first: int, end: int) -> list[range]:

@@ -85,10 +85,8 @@ class Pooling:
         return read_json(self._source, name) or {}
 
     def _add(self, kind: str, path: str) -> None:
-        name, config = (
-            kind.rpartition(".")[2] * kind.startswith("sentence_transformers."),
-            self._config(f"{path}/config.json"),
-        )
+        name = kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else ""
+        config = self._config(f"{path}/config.json")
         if name == "Pooling" and config and (config.get("include_prompt", True) or not self.prompt):
             modes = config.get("pooling_mode") or [
                 mode for flag, mode in _FLAGS.items() if config.get(f"pooling_mode_{flag}")

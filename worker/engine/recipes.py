@@ -82,7 +82,8 @@ class Recipes:
             self.provider[name] = name if name in self._by_target else twins[id(tensor)]
         self._tied = defaultdict[str, list[str]](list)
         for name, provider in self.provider.items():
-            self._tied[provider] += [name] * (name in model.weights)
+            if name in model.weights:
+                self._tied[provider].append(name)
         for recipe in self.making(model.weights):
             self._check(recipe)
 
@@ -157,10 +158,8 @@ class Recipes:
                 )
             if any(each.group for each in (form, *others)):
                 slot, (*rows, inputs) = self._model.slots.get(name), made[name].shape
-                kept = not others and self._outline(recipe, scales=True)[name].shape == (
-                    *rows,
-                    -(-inputs // form.group),
-                )
+                groups = (*rows, -(-inputs // form.group)) if not others else None
+                kept = groups and self._outline(recipe, scales=True)[name].shape == groups
                 if not kept or (slot and slot.transposed):
                     raise UnsupportedModel(f"{name} is quantised along another dimension than the model multiplies by")
 

@@ -10,15 +10,17 @@ import torch
 
 from tensorherd.errors import ConfigError
 from tensorherd.v1.node_pb2 import Device
+from tensorherd.worker.engine.backends.choice import choose_backend
 from tensorherd.worker.engine.formats.quantising import Form
-from tensorherd.worker.engine.stage import choose_backend
 
 _INPUTS, _BATCH, _TRIES = 1024, 64, 9
 
 
 def measure(names: Sequence[str]) -> list[Device]:
     """Measure the named devices: by default every GPU, or the CPU if there is none. The agent adds the CPU's memory."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] + ["mps"] * torch.backends.mps.is_available()
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if torch.backends.mps.is_available():
+        gpus.append("mps")
     if absent := sorted({*names} - {"cpu", *gpus}):
         raise ConfigError(
             f"torch {torch.__version__} finds no device {absent[0]}; it finds {', '.join(['cpu', *gpus])}"
@@ -29,9 +31,8 @@ def measure(names: Sequence[str]) -> list[Device]:
 def _measured(name: str) -> Device:
     device = Device(name=name, dtypes=["float32", "float16", "bfloat16"], share=1)
     if name == "cpu":
-        device.description = (
-            f"{processor_name()}, {torch.get_num_threads()} thread{'s' * (torch.get_num_threads() > 1)}"
-        )
+        threads = torch.get_num_threads()
+        device.description = f"{processor_name()}, {threads} thread{'s' if threads > 1 else ''}"
     elif name == "mps":
         device.description, device.memory_bytes = "Apple GPU", torch.mps.recommended_max_memory()
     else:

@@ -1,7 +1,8 @@
 """Tensor parallelism: which slice of each matrix a rank keeps.
 
 A block that the config's own plan pairs by columns and rows works on its slice throughout, and ends in one sum.
-Attention is sliced by KV heads, and the rest by parts. Any other matrix is split by its outputs, which are gathered.
+Attention is sliced by KV heads, and the rest by parts. Any other matrix is split by its outputs, which are gathered,
+and so is every matrix if the proof of the plan fails. Sums go in the order of the ranks, so all get the same bits.
 """
 
 import re
@@ -84,7 +85,9 @@ def _of_experts(experts: Any, slot: Slot, *, is_down: bool) -> Split:
         return Split(slot, slot.inputs, by_inputs=True, exchange=Exchange.SUM)
     if not experts.has_gate:
         return Split(slot, slot.outputs)
-    return Split(slot, slot.outputs // 2, **{"runs" if experts.is_concatenated else "spread": 2})  # type: ignore[arg-type]
+    if experts.is_concatenated:
+        return Split(slot, slot.outputs // 2, runs=2)
+    return Split(slot, slot.outputs // 2, spread=2)
 
 
 def measure(survey: Survey, *, gathered: bool) -> Splitting:

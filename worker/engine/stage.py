@@ -1,4 +1,9 @@
-"""Consecutive layers of a model on one device."""
+"""Consecutive layers of a model on one device.
+
+A stage is transformers' own model, built on the meta device, with only its own layers loaded. Its linears, embeddings
+and experts are taken over by a backend. In a flat batch so is attention, and a recurrent mixer runs for each sequence
+on its own state. Other passes use transformers' attention and caches, and go round the same ring.
+"""
 
 import contextlib
 import dataclasses
@@ -13,13 +18,10 @@ from tensorherd.errors import InvalidRequest, Overloaded, TensorherdError, Unava
 from tensorherd.specs import MAX_OUTPUT_BYTES
 from tensorherd.units import format_size
 from tensorherd.v1.model_pb2 import Method, Share, Splitting
-from tensorherd.v1.shard_pb2 import Job, Passage, Segment, Step
+from tensorherd.v1.shard_pb2 import PaddedBatch, Passage, Segment, Step
 from tensorherd.weights.source import Source
 from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.backends.backend import Backend
-from tensorherd.worker.engine.backends.cpu import CpuBackend
-from tensorherd.worker.engine.backends.cuda import CudaBackend
-from tensorherd.worker.engine.backends.portable import TorchBackend
 from tensorherd.worker.engine.flat import Flat
 from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping, Loader
@@ -27,40 +29,16 @@ from tensorherd.worker.engine.model.examples import Examples
 from tensorherd.worker.engine.model.passes import HIDDEN, Passes, Progress
 from tensorherd.worker.engine.model.relay import Relay, Tensors
 from tensorherd.worker.engine.model.survey import Survey
+from tensorherd.worker.engine.parcels import PADDED, inputs_of, of_slot, padded_inputs, prefixed, under
 from tensorherd.worker.engine.pooling import Pooling
 from tensorherd.worker.engine.splitting import keep_share
 
 log = logging.getLogger(__name__)
 
-JOB_INPUTS = "job input "
-
-
-def choose_backend(device: str, dtype: str) -> Backend:
-    if (device, dtype) == ("cpu", "float32"):
-        return CpuBackend()
-    return (CudaBackend if device.startswith("cuda") else TorchBackend)(torch.device(device), getattr(torch, dtype))
-
-
-def inputs_prefix(slot: int) -> str:
-    """Of a sequence's own tensors in a parcel. They go with its first segment."""
-    return f"{slot} input "
-
-
-def is_input(name: str) -> bool:
-    return name.partition(" ")[2].startswith("input ")
-
-
-def prefixed(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
-
-
-def _under(prefix: str, tensors: Mapping[str, torch.Tensor]) -> Tensors:
-    return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
-
 
 def _rows(segment: Segment) -> int:
     """Of logits."""
-    return len(segment.targets) + segment.sample * (1 + segment.guesses)
+    return len(segment.targets) + (1 + segment.guesses if segment.sample else 0)
 
 
 class Stage:
@@ -96,7 +74,9 @@ class Stage:
     def load(
         self, source: Source, keeping: Keeping | None = None, show: Callable[[int, int], None] = lambda *_: None
     ) -> None:
-        ends = ["embedding"] * (self._layers.start == 0) + ["head"] * self.is_last
+        ends = ["embedding"] if self._layers.start == 0 else []
+        if self.is_last:
+            ends.append("head")
         names = [name for unit in (*ends, "shared", *self._layers) for name in self.model.units[unit]]
         Loader(self.model, source, self._backend, keeping or Keeping()).load(names, show)
         self.pooling = Pooling(source, generates=self.model.method.decoding != Method.NONE)
@@ -104,18 +84,22 @@ class Stage:
     def run(self, step: Step, incoming: Mapping[str, torch.Tensor], group: Group | None = None) -> Tensors:
         """Return what the next stage needs, which lasts until the next step, and note the rest in `step`.
 
-        The last stage returns "logits" [samples, vocabulary], or a job's outputs. All the tensor ranks run the same
-        step, and only the first gets those.
+        The last stage returns "logits" [samples, vocabulary], or a padded batch's outputs. All the tensor ranks run
+        the same step, and only the first gets those.
         """
         for slot in step.dropped:
             self._sequences.pop(slot, None)
         for segment in step.segments if log.isEnabledFor(logging.DEBUG) else ():
             if segment.request_id:
                 log.debug("request=%s enters layers %d-%d", segment.request_id, self._layers[0], self._layers[-1])
-        if step.HasField("job"):
-            return self._run_job(step.job, incoming, group)
+        if step.HasField("padded"):
+            return self._run_padded(step.padded, incoming, group)
         if self.flat and not any(segment.apart for segment in step.segments):
             return self.flat.run(step, incoming, group)
+        return self._run_mixed(step, incoming, group)
+
+    def _run_mixed(self, step: Step, incoming: Mapping[str, torch.Tensor], group: Group | None) -> Tensors:
+        """Some sequences run by themselves, and any others as one flat batch."""
         together, tokens = Step(), iter(step.token_ids)
         outputs, rows = dict[str, torch.Tensor](), dict[int, torch.Tensor]()
         for segment in step.segments:
@@ -144,27 +128,29 @@ class Stage:
         outputs: Tensors,
         group: Group | None,
     ) -> torch.Tensor | None:
+        owner = of_slot(segment.slot)
         if segment.start == 0:
-            self._sequences[segment.slot] = Progress([], _under(inputs_prefix(segment.slot), incoming))
-            outputs |= prefixed(inputs_prefix(segment.slot), self._sequences[segment.slot].inputs)
+            inputs = under(inputs_of(owner), incoming)
+            self._sequences[segment.slot] = Progress([], inputs)
+            outputs |= prefixed(inputs_of(owner), inputs)
         progress, passage, logits = self._sequences[segment.slot], segment.passage, None
         progress.tokens += tokens
         if progress.error:
             passage.error.CopyFrom(progress.error)
         chunks = self.model.method.decoding == Method.CHUNKED and not progress.inputs
         if (segment.sample or chunks) and not passage.HasField("error"):
-            with self._relayed(passage, f"{segment.slot} ", incoming, outputs) as relay:
+            with self._relayed(passage, owner, incoming, outputs) as relay:
                 logits = self._passes.advance(progress, relay, group)
         progress.error = passage.error if passage.HasField("error") else None
         return logits
 
-    def _run_job(self, job: Job, incoming: Mapping[str, torch.Tensor], group: Group | None) -> Tensors:
-        inputs, found = _under(JOB_INPUTS, incoming), dict[str, torch.Tensor]()
-        outputs = prefixed(JOB_INPUTS, inputs)
-        if inputs and not job.passage.HasField("error"):
-            with self._relayed(job.passage, "job ", incoming, outputs) as relay:
-                made = self._passes.forward(inputs, relay, group, hidden=job.pooled)
-                if job.pooled and self.is_last:
+    def _run_padded(self, batch: PaddedBatch, incoming: Mapping[str, torch.Tensor], group: Group | None) -> Tensors:
+        inputs, found = under(inputs_of(PADDED), incoming), dict[str, torch.Tensor]()
+        outputs = padded_inputs(inputs)
+        if inputs and not batch.passage.HasField("error"):
+            with self._relayed(batch.passage, PADDED, incoming, outputs) as relay:
+                made = self._passes.forward(inputs, relay, group, hidden=batch.pooled)
+                if batch.pooled and self.is_last:
                     made = {"embeddings": self.pooling(made[HIDDEN], inputs["attention_mask"])}
                 if (size := sum(each.nbytes for each in made.values())) > MAX_OUTPUT_BYTES:
                     limit = format_size(MAX_OUTPUT_BYTES)
@@ -178,7 +164,7 @@ class Stage:
     ) -> Iterator[Relay]:
         """What the model raises is taken for its opinion of the input, and fails that request alone."""
         relay = Relay(self._layers, self.model.count, self.model.last_use, self.model.device)
-        relay.unpack(passage.outline, _under(prefix, incoming))
+        relay.unpack(passage.outline, under(prefix, incoming))
         try:
             yield relay
         except (Unavailable, torch.AcceleratorError):

@@ -23,7 +23,7 @@ from tensorherd.wire.server import REFLECTION, Call, Context, Server
 from tensorherd.wire.tensors import SLOW_LINK, batches, decode, dtype_name, from_bytes
 from tensorherd.worker.identity import IdentityFile
 from tensorherd.worker.parameters.table import Table, Tensors
-from tensorherd.worker.shard.compute import ComputeThread
+from tensorherd.worker.shard.threads import ComputeThread
 from tensorherd.worker.shard.weights import AgentSource
 
 REPORT_SECONDS = 0.5

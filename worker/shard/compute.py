@@ -1,13 +1,10 @@
-"""The threads on which a shard computes and encodes, so that its event loop stays free for the network."""
+"""Loads a shard's stage, and turns each parcel that reaches it into the parcel for the next."""
 
-import asyncio
 import functools
 import gc
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
 
 import torch
 from transformers import __version__ as transformers_version
@@ -26,49 +23,26 @@ from tensorherd.v1.shard_pb2 import Step
 from tensorherd.wire.certificates import holder_name
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.tensors import decode, encode
-from tensorherd.worker.engine.backends.copies import Fetched, staged
+from tensorherd.worker.engine.backends.choice import choose_backend
+from tensorherd.worker.engine.backends.copies import HostCopies, staged
 from tensorherd.worker.engine.backends.paging import Pager
 from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.metadata import read_config
 from tensorherd.worker.engine.model.examples import Examples
 from tensorherd.worker.engine.model.relay import Tensors
+from tensorherd.worker.engine.parcels import is_input
 from tensorherd.worker.engine.proving.profile import profile
 from tensorherd.worker.engine.recording.memory import give_back
-from tensorherd.worker.engine.stage import Stage, choose_backend, is_input
+from tensorherd.worker.engine.stage import Stage
 from tensorherd.worker.identity import IdentityFile
 from tensorherd.worker.shard.picking import Picker
 from tensorherd.worker.shard.reader import Reader
 from tensorherd.worker.shard.weights import AgentSource
 
 RECENT_STEPS = 15
-T = TypeVar("T")
 Finish = Callable[[], Parcel | None]
 """Gives the parcel for the next stage. Only the first tensor rank has one, and none if its meeting has ended."""
-
-
-def _use_threads(count: int) -> None:
-    """For the calling thread. On its first use of torch, a thread takes the count that any other has last set."""
-    torch.get_num_threads()
-    torch.set_num_threads(count)
-
-
-class ComputeThread:
-    def __init__(self, threads: int) -> None:
-        self._pool = ThreadPoolExecutor(1, "compute", _use_threads, (threads,))
-        self._beside = ThreadPoolExecutor(1, "encode", _use_threads, (1,))
-        _use_threads(1)
-
-    def submit(self, function: Callable[..., T], *args: Any) -> asyncio.Future[T]:
-        """Jobs run in the order given."""
-        return asyncio.wrap_future(self._pool.submit(function, *args))
-
-    def submit_halves(self, first: Callable[[], Callable[[], T]], *, crowded: bool) -> asyncio.Future[T]:
-        """What `first` returns runs beside the next job, if other jobs are about."""
-        if not crowded:
-            return self.submit(lambda: first()())
-        second = self._pool.submit(first)
-        return asyncio.wrap_future(self._beside.submit(lambda: second.result()()))
 
 
 class Compute:
@@ -102,9 +76,8 @@ class Compute:
             method = proved.method
         layers = range(assignment.first_layer, assignment.end_layer)
         backend = choose_backend(assignment.device, assignment.dtype)
-        self._stage = Stage(
-            read_config(source), method, examples := Examples(source), layers, backend, self.limits, rank
-        )
+        examples = Examples(source)
+        self._stage = Stage(read_config(source), method, examples, layers, backend, self.limits, rank)
         self.limits = self._stage.limits
         reader = Reader(source, self._stage, examples) if assignment.first_layer == assignment.share.rank == 0 else None
         pager = Pager(self._settings.dir, assignment.paged_bytes) if assignment.paged_bytes else None
@@ -127,7 +100,7 @@ class Compute:
     def take(self, parcel: Parcel, link_rate: float, meeting: Meeting | None) -> Callable[[], Finish]:
         """Decode a parcel as it arrives, and return its work for the compute thread."""
         step, device = Step.FromString(parcel.header), torch.device(self.assignment.device)
-        if not step.segments and not step.HasField("job"):
+        if not step.segments and not step.HasField("padded"):  # It only tests the ring.
             return lambda: lambda: parcel
         inputs = {name: staged(decode(tensor), device) for name, tensor in parcel.tensors.items()}
         return functools.partial(self._run, step, inputs, link_rate, meeting)
@@ -147,7 +120,7 @@ class Compute:
         seconds = self._count_time(started) if self.assignment.device == "cpu" else None
         samples = self._stage.is_last and bool(step.segments)
         pick = self._picker.begin(step, outputs["logits"]) if samples else lambda: step
-        fetched = Fetched({} if samples else outputs)
+        fetched = HostCopies({} if samples else outputs)
 
         def finish() -> Parcel:
             header, tensors = pick(), fetched.result()
@@ -180,12 +153,9 @@ class Compute:
                 self._group.close()
             members = [(Address.parse(p.address).host, holder_name("worker", p.id)) for p in self.assignment.ranks]
             if (transport := self.assignment.transport) == "link":
-                own = (
-                    IdentityFile(self._settings.dir).credentials(),
-                    self._settings.listen.host,
-                    self._settings.port_range,
-                )
-                self._group = LaneGroup(meeting, self._compression, Ends(*own, members))
+                credentials = IdentityFile(self._settings.dir).credentials()
+                ends = Ends(credentials, self._settings.listen.host, self._settings.port_range, members)
+                self._group = LaneGroup(meeting, self._compression, ends)
             else:
                 self._group = DistributedGroup(meeting, self._compression, transport, members[meeting.rank][0])
         return self._group

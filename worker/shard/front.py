@@ -1,6 +1,7 @@
 """The first stage's own work: taking requests, starting steps round the ring, and writing the answers."""
 
 import asyncio
+import functools
 import logging
 import math
 import secrets
@@ -13,17 +14,19 @@ from tensorherd.specs import DeploymentSpec
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece, Resume
 from tensorherd.v1.link_pb2 import Parcel, Tensor
 from tensorherd.v1.node_pb2 import ShardAssignment
-from tensorherd.v1.shard_pb2 import Answer, Answers, Job, Order, Step
+from tensorherd.v1.shard_pb2 import Answer, Answers, Order, PaddedBatch, Step
 from tensorherd.weights.names import version_name
 from tensorherd.wire.compression import Compression
 from tensorherd.wire.status import to_message
 from tensorherd.wire.tensors import decode, encode
+from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.model.relay import Tensors
+from tensorherd.worker.engine.parcels import padded_inputs, sequence_inputs
 from tensorherd.worker.engine.requests.generation import Generation
-from tensorherd.worker.engine.requests.jobs import Jobs, Task
-from tensorherd.worker.engine.sampler import FAILED
+from tensorherd.worker.engine.requests.packer import Packer
+from tensorherd.worker.engine.requests.tasks import Task
+from tensorherd.worker.engine.sampler import FAILED, NOT_FINITE
 from tensorherd.worker.engine.scheduling.scheduler import Scheduler, Sequence
-from tensorherd.worker.engine.stage import JOB_INPUTS, inputs_prefix, prefixed
 from tensorherd.worker.shard.reader import Reader
 
 log = logging.getLogger(__name__)
@@ -55,7 +58,7 @@ class Front:
         self, spec: DeploymentSpec, assignment: ShardAssignment, scheduler: Scheduler, start: Callable[[Parcel], None]
     ) -> None:
         self._version, self._weights = version_name(assignment.model), assignment.resume_key
-        self._spec, self.scheduler, self._start, self.stages = spec, scheduler, start, assignment.stages
+        self._spec, self.scheduler, self._start, self._stages = spec, scheduler, start, assignment.stages
         self.reader: asyncio.Future[Reader] = asyncio.Future()
         self._tokenising = ThreadPoolExecutor(1, "tokenise")
         self._requests: set[_Request] = set()
@@ -66,11 +69,17 @@ class Front:
 
     def reset(self) -> None:
         self.scheduler.reset()
-        self._jobs.reset()
+        self._packer.reset()
         self._incarnation, self._number, self.whole = secrets.randbits(64), 0, False
-        self._start(
-            Parcel(header=Step(incarnation=self._incarnation, pages=self.scheduler.usage.kv_pages).SerializeToString())
-        )
+        first = Step(incarnation=self._incarnation, pages=self.scheduler.usage.kv_pages)
+        self._start(Parcel(header=first.SerializeToString()))
+
+    def rearrange(self, limits: Limits, stages: int) -> None:
+        """The ring has other stages or pages now."""
+        self._stages = stages
+        self.scheduler.rearrange(limits, stages)
+        if self.reader.done():
+            self.reset()
 
     def on_return(self, parcel: Parcel) -> None:
         """Take what the last stage sent."""
@@ -78,33 +87,32 @@ class Front:
         if result.broken and self.reader.done():
             self.reset()
         elif result.incarnation == self._incarnation and not result.broken:
-            if result.HasField("job"):
-                self._take_outputs(result.job, {name: decode(tensor) for name, tensor in parcel.tensors.items()})
+            if result.HasField("padded"):
+                self._take_outputs(result.padded, {name: decode(tensor) for name, tensor in parcel.tensors.items()})
             elif self.whole:
                 self._take_tokens(result)
             self.whole = True
             self._advance()
 
     @property
-    def _jobs(self) -> Jobs:
-        return self.reader.result().jobs
+    def _packer(self) -> Packer:
+        return self.reader.result().packer
 
     def _take_tokens(self, result: Step) -> None:
-        errors = iter(result.errors)
-        failures = [
-            next(errors) if token == FAILED else to_message(_NOT_FINITE) if token < 0 else None
-            for token in result.sampled
-        ]
+        failed = (at for at, token in enumerate(result.sampled) if token == FAILED)
+        errors = dict(zip(failed, result.errors, strict=True))
         for sequence, at in self.scheduler.complete(result):
             request = self._owners[sequence]
             assert isinstance(request.work, Generation)
-            try:
-                answer = Answer(
-                    error=failures[at], piece=None if failures[at] else self._piece(request.work, result, at)
-                )
-            except InvalidRequest as error:
-                answer = Answer(error=to_message(error))
-            self._answer(request, answer)
+            if at in errors:
+                self._answer(request, Answer(error=errors[at]))
+            elif result.sampled[at] == NOT_FINITE:
+                self._fail(request, _NOT_FINITE)
+            else:
+                try:
+                    self._answer(request, Answer(piece=self._piece(request.work, result, at)))
+                except InvalidRequest as error:
+                    self._fail(request, error)
 
     def _piece(self, generation: Generation, result: Step, at: int) -> Piece:
         piece = generation.piece(result.sampled[at], result.scores[at])
@@ -114,13 +122,13 @@ class Front:
             piece.opening.CopyFrom(generation.opening())
         return piece
 
-    def _take_outputs(self, job: Job, outputs: Tensors) -> None:
-        for task, rows, made in self._jobs.complete(job, outputs):
+    def _take_outputs(self, batch: PaddedBatch, outputs: Tensors) -> None:
+        for task, rows, made in self._packer.complete(batch, outputs):
             if isinstance(made, TensorherdError):
-                self._answer(self._owners[task], Answer(error=to_message(made)))
+                self._fail(self._owners[task], made)
                 continue
             piece = Piece(
-                outputs=_encoded(made), rows=rows, version=self._version, finish_reason="stop" * (not task.rows_left)
+                outputs=_encoded(made), rows=rows, version=self._version, finish_reason="" if task.rows_left else "stop"
             )
             piece.opening.prompt_tokens, task.uncounted = task.uncounted, 0
             self._answer(self._owners[task], Answer(piece=piece))
@@ -150,42 +158,42 @@ class Front:
                 self._accept(_Request(caller, order.id), order.request, await asyncio.shield(self.reader))
 
     def _accept(self, request: _Request, asked: GenerateRequest, reader: Reader) -> None:
-        def admit(reading: asyncio.Future[Generation | Task]) -> None:
-            if request not in self._requests:
-                return
-            if error := reading.exception():
-                known = (
-                    error
-                    if isinstance(error, TensorherdError)
-                    else TensorherdError(f"the tokenizer or processor failed: {error!r}")
-                )
-                self._answer(request, Answer(error=to_message(known)))
-                return
-            if isinstance(work := reading.result(), Generation) and asked.task == GenerateRequest.COUNT:
-                self._answer(request, Answer(piece=Piece(opening=work.opening(), finish_reason="stop")))
-                return
-            if asked.id:
-                log.info(
-                    "request=%s deployment=%s %s",
-                    asked.id,
-                    self._spec.name,
-                    "resumed" if asked.HasField("resume") else "begun",
-                )
-            request.work = work
-            self._owners[work] = request
-            self._jobs.add(work) if isinstance(work, Task) else self.scheduler.add(work)
-            self._advance()
-
         request.caller.requests[request.id] = request
         self._requests.add(request)
         most = self._spec.max_batch + self._spec.max_queue
         # An answer that has begun elsewhere was let in once, and is not turned away for a queue that is merely full.
         if len(self._requests) > most * (RESUMED_ROOM if asked.HasField("resume") else 1):
-            full = Overloaded(f"the queue of {self._spec.name} is full, at {most} requests; try again shortly")
-            self._answer(request, Answer(error=to_message(full)))
+            self._fail(
+                request, Overloaded(f"the queue of {self._spec.name} is full, at {most} requests; try again shortly")
+            )
         else:
             request.reading = asyncio.wrap_future(self._tokenising.submit(reader.begin, asked))
-            request.reading.add_done_callback(admit)
+            request.reading.add_done_callback(functools.partial(self._admit, request, asked))
+
+    def _admit(self, request: _Request, asked: GenerateRequest, reading: asyncio.Future[Generation | Task]) -> None:
+        if request not in self._requests:
+            return
+        if error := reading.exception():
+            if not isinstance(error, TensorherdError):
+                error = TensorherdError(f"the tokenizer or processor failed: {error!r}")
+            self._fail(request, error)
+            return
+        work = reading.result()
+        if isinstance(work, Generation) and asked.task == GenerateRequest.COUNT:
+            self._answer(request, Answer(piece=Piece(opening=work.opening(), finish_reason="stop")))
+            return
+        if asked.id:
+            verb = "resumed" if asked.HasField("resume") else "begun"
+            log.info("request=%s deployment=%s %s", asked.id, self._spec.name, verb)
+        request.work, self._owners[work] = work, request
+        if isinstance(work, Task):
+            self._packer.add(work)
+        else:
+            self.scheduler.add(work)
+        self._advance()
+
+    def _fail(self, request: _Request, error: TensorherdError) -> None:
+        self._answer(request, Answer(error=to_message(error)))
 
     def _answer(self, request: _Request, answer: Answer) -> None:
         answer.id = request.id
@@ -199,16 +207,19 @@ class Front:
         del request.caller.requests[request.id]
         if work := request.work:
             del self._owners[work]
-            self._jobs.remove(work) if isinstance(work, Task) else self.scheduler.remove(work)
+            if isinstance(work, Task):
+                self._packer.remove(work)
+            else:
+                self.scheduler.remove(work)
         elif request.reading:
             request.reading.cancel()
 
     def _advance(self) -> None:
         while self.whole and (step := self.scheduler.next_step()):
-            starting = self.scheduler.starting(step)
-            self._send(step, {k: v for slot, own in starting for k, v in prefixed(inputs_prefix(slot), own).items()})
-        while self.whole and (due := self._jobs.next_job(self.stages)):
-            self._send(Step(job=due[0]), prefixed(JOB_INPUTS, due[1]))
+            self._send(step, sequence_inputs(self.scheduler.starting(step)))
+        while self.whole and (due := self._packer.next_batch(self._stages)):
+            batch, inputs = due
+            self._send(Step(padded=batch), padded_inputs(inputs))
 
     def _send(self, step: Step, tensors: Tensors) -> None:
         self._number += 1

@@ -24,8 +24,8 @@ from tensorherd.worker.engine.speed import measure
 from tensorherd.worker.output import SEE_LOGS
 from tensorherd.worker.parameters.shard import ParameterShard
 from tensorherd.worker.pipe import Pipe
-from tensorherd.worker.shard.compute import ComputeThread
 from tensorherd.worker.shard.shard import Shard
+from tensorherd.worker.shard.threads import ComputeThread
 from tensorherd.worker.shard.weights import AgentSource
 from tensorherd.worker.store.origins import describe, open_origin
 

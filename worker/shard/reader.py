@@ -9,8 +9,9 @@ from tensorherd.worker.engine.model.examples import Examples
 from tensorherd.worker.engine.pooling import Pooling
 from tensorherd.worker.engine.requests.generation import Generation
 from tensorherd.worker.engine.requests.inputs import Inputs
-from tensorherd.worker.engine.requests.jobs import Jobs, Task, Tasks
+from tensorherd.worker.engine.requests.packer import Packer
 from tensorherd.worker.engine.requests.prompts import Prompts, Senses
+from tensorherd.worker.engine.requests.tasks import Task, Tasks
 from tensorherd.worker.engine.stage import Stage
 
 _ONE_TOKEN = GenerateRequest(token_ids=TokenIds(ids=[0]), sampling=Sampling(max_tokens=1))
@@ -18,16 +19,12 @@ _ONE_TOKEN = GenerateRequest(token_ids=TokenIds(ids=[0]), sampling=Sampling(max_
 
 class Reader:
     def __init__(self, source: Source, stage: Stage, examples: Examples) -> None:
-        model, method, context, tokenizer = (
-            stage.model,
-            stage.model.method,
-            stage.limits.max_context,
-            read_tokenizer(source),
-        )
+        model, method, context = stage.model, stage.model.method, stage.limits.max_context
+        tokenizer = read_tokenizer(source)
         inputs, encodes = Inputs(model.module, examples, context), model.module.config.is_encoder_decoder
         pooling = Pooling(source, generates=method.decoding != Method.NONE)
         self._tasks = Tasks(method, inputs, tokenizer, pooling, stage.positions, context)
-        self.jobs, self._prompts = Jobs(method, self._tasks.padding), None
+        self.packer, self._prompts = Packer(method, self._tasks.padding), None
         self._reads_text = model.module.main_input_name == "input_ids"
         if method.decoding != Method.NONE:
             senses = Senses(

@@ -1,8 +1,12 @@
 """One stage's place in its ring.
 
+The first stage owns the tokenizer and the scheduler, and the last samples. As many steps are in flight as there are
+stages, each with the ring's incarnation and a number. Under tensor parallelism the ring is of each stage's first rank,
+which hands every step to the others.
+
 Whenever a link opens, a stage sees a gap in the steps, or its tensor ranks meet again, a `broken` notice goes on round
 to the first stage, which starts a new incarnation. A notice that is itself lost is replaced when the link that lost it
-opens again.
+opens again. Requests then start again from their tokens, and go on unchanged, since sampling has no state.
 """
 
 from collections.abc import Callable

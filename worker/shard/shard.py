@@ -27,9 +27,10 @@ from tensorherd.wire.status import to_message
 from tensorherd.worker.engine.kernels.program import TICKS
 from tensorherd.worker.engine.scheduling.scheduler import Scheduler
 from tensorherd.worker.identity import IdentityFile
-from tensorherd.worker.shard.compute import Compute, ComputeThread
+from tensorherd.worker.shard.compute import Compute
 from tensorherd.worker.shard.front import Front
 from tensorherd.worker.shard.ring import BROKEN, Inlet
+from tensorherd.worker.shard.threads import ComputeThread
 from tensorherd.worker.shard.weights import AgentSource
 
 LINK, REPLICA = "tensorherd.v1.Link", "tensorherd.v1.Replica"
@@ -78,12 +79,8 @@ class Shard:
             self._rearrange(self._front)
 
     def _rearrange(self, front: Front) -> None:
-        front.stages = self._assignment.stages
-        front.scheduler.rearrange(
-            dataclasses.replace(self._compute.limits, kv_tokens=self._assignment.kv_tokens), front.stages
-        )
-        if front.reader.done():
-            front.reset()
+        limits = dataclasses.replace(self._compute.limits, kv_tokens=self._assignment.kv_tokens)
+        front.rearrange(limits, self._assignment.stages)
 
     async def run(self, report: Callable[[ShardReport], None]) -> None:
         """Runs until something fails. Links open while the weights load, so a closed port shows at once."""
@@ -92,7 +89,7 @@ class Shard:
             add_ReplicaServicer_to_server(self, self._server.grpc)  # type: ignore[arg-type]
         port = self._server.listen(self._settings.listen.host, self._settings.port_range)
         loading = self._thread.submit(self._compute.load, self._open)
-        await self._server.start(LINK, *[REPLICA] * bool(self._front))
+        await self._server.start(*([LINK, REPLICA] if self._front else [LINK]))
 
         async def work() -> None:
             reader = await loading
@@ -164,7 +161,10 @@ class Shard:
         self._unfinished, self._stepped_at = self._unfinished - 1, time.monotonic()
         try:
             if (parcel := done.result()) and self._assignment.share.rank == 0:
-                (self._returned if self._front and self._assignment.stages == 1 else self._outlet.send)(parcel)
+                if self._front and self._assignment.stages == 1:
+                    self._returned(parcel)
+                else:
+                    self._outlet.send(parcel)
         except Exception as error:
             if not self._crash.done():
                 self._crash.set_exception(error)
@@ -176,32 +176,34 @@ class Shard:
         if self._front.whole != was_whole:
             self._changed.set()
 
-    async def _keep_reporting(self, port: int, report: Callable[[ShardReport], None]) -> None:
+    async def _keep_reporting(self, port: int, send: Callable[[ShardReport], None]) -> None:
         compute, busy, since, spent = self._compute, 0.0, time.monotonic(), 0.0
         while True:
             self._changed.clear()
             if (now := time.monotonic()) - since >= 1:
-                busy, since, spent = min((compute.busy_seconds - spent) / (now - since), 1), now, compute.busy_seconds
-            meeting = self._mesh.meeting if self._mesh else None
-            linked = self._outlet.is_open or self._assignment.stages == 1 or self._assignment.share.rank > 0
-            ready = self._loaded and linked and (meeting or not self._mesh) and (not self._front or self._front.whole)
-            dialers = (each.dialer for each in (self._outlet, *(self._mesh.outlets.values() if self._mesh else ())))
-            problem, unreachable = next(((d.problem, d.peer.shard) for d in dialers if d.problem), (None, ""))
-            report(
-                ShardReport(
-                    state=ShardState.FAILED if problem else ShardState.READY if ready else ShardState.LOADING,
-                    error=to_message(problem) if problem else None,
-                    port=port,
-                    progress=compute.progress,
-                    traffic=compute.traffic,
-                    usage=self._front.scheduler.usage if self._front else None,
-                    busy=busy,
-                    loaded=self._loaded,
-                    unreachable=unreachable,
-                    working=self._loaded and self._unfinished > 0 and not (meeting and meeting.waiting),
-                    ticks=int(TICKS[0]),
-                    step_seconds=statistics.median_low(compute.recent_seconds.copy() or [0]),
-                    link_seconds=self._outlet.seconds(statistics.median_low(compute.recent_bytes.copy() or [0])),
-                )
-            )
+                busy = min((compute.busy_seconds - spent) / (now - since), 1)
+                since, spent = now, compute.busy_seconds
+            send(self._report(port, busy))
             await wait_for_event(self._changed, REPORT_SECONDS)
+
+    def _report(self, port: int, busy: float) -> ShardReport:
+        compute, meeting = self._compute, self._mesh.meeting if self._mesh else None
+        linked = self._outlet.is_open or self._assignment.stages == 1 or self._assignment.share.rank > 0
+        ready = self._loaded and linked and (meeting or not self._mesh) and (not self._front or self._front.whole)
+        dialers = (each.dialer for each in (self._outlet, *(self._mesh.outlets.values() if self._mesh else ())))
+        problem, unreachable = next(((d.problem, d.peer.shard) for d in dialers if d.problem), (None, ""))
+        return ShardReport(
+            state=ShardState.FAILED if problem else ShardState.READY if ready else ShardState.LOADING,
+            error=to_message(problem) if problem else None,
+            port=port,
+            progress=compute.progress,
+            traffic=compute.traffic,
+            usage=self._front.scheduler.usage if self._front else None,
+            busy=busy,
+            loaded=self._loaded,
+            unreachable=unreachable,
+            working=self._loaded and self._unfinished > 0 and not (meeting and meeting.waiting),
+            ticks=int(TICKS[0]),
+            step_seconds=statistics.median_low(compute.recent_seconds.copy() or [0]),
+            link_seconds=self._outlet.seconds(statistics.median_low(compute.recent_bytes.copy() or [0])),
+        )

@@ -1,4 +1,7 @@
-"""Frees the disk of what no version needs, and looks for copies that have rotted."""
+"""Frees the disk of what no version needs, and looks for copies that have rotted.
+
+It acts only on the newest directory, and a write pins its chunks until a manifest names them, so the two cannot race.
+"""
 
 import asyncio
 import contextlib
@@ -110,23 +113,25 @@ class Collector:
         """While any manifest is out of reach, only chunks that are known to be of a dropped version can go."""
         settings, now, shares, blind = self._settings, time.monotonic(), list[Prefixes](), False
         for listing in directory.listings:
-            self._listed_at[key := listing.version.id] = now
+            key = listing.version.id
+            self._listed_at[key] = now
             try:
                 shares += self._chunks(listing, own_share=True)
-                self._named[key] = self._named.get(key) or Prefixes.union(self._chunks(listing, own_share=False))
+                self._name(listing)
             except TensorherdError:
                 blind = key not in self._named or blind
                 shares.append(self._named.get(key) or Prefixes.of(listing.version.model.manifest))
         while self._dropped:  # It may have come and gone between two sweeps.
-            self._listed_at[key := (listing := self._dropped.popleft()).version.id] = now
+            listing = self._dropped.popleft()
+            self._listed_at[listing.version.id] = now
             with contextlib.suppress(TensorherdError):
-                self._named[key] = self._named.get(key) or Prefixes.union(self._chunks(listing, own_share=False))
+                self._name(listing)
         gone = [key for key, at in self._listed_at.items() if now - at > settings.collect_delay]
         expired = Prefixes.union(self._named.pop(key) for key in gone if key in self._named)
         self._listed_at = {key: at for key, at in self._listed_at.items() if key not in gone}
         self._leaving = len(self._listed_at) > len(directory.listings)
         named, promised, staged = Prefixes.union(self._named.values()), Prefixes.union(shares), [*self._staged.values()]
-        oldest = settings.cache_age or CACHE_AGE if settings.eviction == "age" else None
+        oldest = (settings.cache_age or CACHE_AGE) if settings.eviction == "age" else None
         # What was staged before a restart is not known.
         orphans_go = not blind and now - self._started_at > settings.resume_window
 
@@ -143,6 +148,10 @@ class Collector:
         self._disk.release(lambda key: self._host.directory is directory and is_surplus(key))
         self._disk.collect(lambda key, unused: self._host.directory is directory and is_garbage(key, unused))
         self._disk.shrink(self._disk.budget)
+
+    def _name(self, listing: Listing) -> None:
+        if listing.version.id not in self._named:
+            self._named[listing.version.id] = Prefixes.union(self._chunks(listing, own_share=False))
 
     def _chunks(self, listing: Listing, *, own_share: bool) -> Iterator[Prefixes]:
         version = listing.version

@@ -1,4 +1,7 @@
-"""Keeps this worker's share of each version on its disk. A new version and a lost copy are the same case."""
+"""Keeps this worker's share of each version on its disk. A new version and a lost copy are the same case.
+
+It fetches and syncs the share, and reports how far it has got. A commit only waits for enough such reports.
+"""
 
 import asyncio
 import contextlib

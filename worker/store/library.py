@@ -76,9 +76,8 @@ class Library:
         return Transfer(self.host, model, manifest, patience, origin)
 
     def source(self, model: PinnedModel) -> ChunkedSource:
-        return ChunkedSource(
-            (transfer := self.new_transfer(model, self._settings.chunk_timeout)).manifest, transfer.raw
-        )
+        transfer = self.new_transfer(model, self._settings.chunk_timeout)
+        return ChunkedSource(transfer.manifest, transfer.raw)
 
     def read(self, model: PinnedModel, number: int, *, bypass: bool, relayed: bool) -> tuple[Chunk, bool]:
         """A chunk, and whether it had to be fetched."""
@@ -112,14 +111,14 @@ class Library:
     def fill(self, request: FillRequest) -> Generator[FillProgress, None, None]:
         """Fetch a model, or some of its chunks, into the cache."""
         with self.host.tally.loading():
-            transfer = self.new_transfer(model := request.model, self._settings.connect_timeout)
-            manifest, transfer.upstream, held = transfer.manifest, request.upstream, 0
+            transfer = self.new_transfer(request.model, self._settings.connect_timeout)
+            transfer.upstream, manifest = request.upstream, transfer.manifest
             bounds = request.chunks or [0, manifest.count]
             numbers = itertools.chain.from_iterable(map(range, bounds[::2], bounds[1::2]))
             sizes = ahead(lambda at: transfer.fetch(at, keep=True).chunk.size, numbers, PARTS_AHEAD)
-            with self.disk.pinned(_all_of(model, manifest)), contextlib.closing(sizes):
-                for size in sizes:
-                    yield FillProgress(total_bytes=manifest.size, held_bytes=(held := held + size))
+            with self.disk.pinned(_all_of(request.model, manifest)), contextlib.closing(sizes):
+                for held in itertools.accumulate(sizes):
+                    yield FillProgress(total_bytes=manifest.size, held_bytes=held)
 
 
 def _all_of(model: PinnedModel, manifest: Manifest) -> Prefixes:

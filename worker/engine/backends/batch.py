@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tensorherd.sizes import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS, pages_for
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.worker.engine.backends.copies import staged
 from tensorherd.worker.engine.limits import Limits
@@ -14,8 +14,8 @@ class Buffers:
     """Views of one block of integers, which goes to a GPU in one copy."""
 
     def __init__(self, limits: Limits, device: torch.device | str) -> None:
-        table = limits.max_batch * -(-limits.max_context // PAGE_TOKENS)
-        sizes = [*[limits.step_tokens] * 4, limits.samples, 1, 1, table, table * bool(limits.window)]
+        table = limits.max_batch * pages_for(limits.max_context)
+        sizes = [*[limits.step_tokens] * 4, limits.samples, 1, 1, table, table if limits.window else 0]
         self.memory = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
         *self.rows, table_row, window_row = self.memory.split(sizes)
         self.token_ids, self.positions, self.segment_of, self.lengths, self.sampled, self.live, self.samples = self.rows
@@ -48,7 +48,8 @@ class Batch:
     def fill(self, step: Step) -> None:
         """The kernels trust these buffers with raw memory, so a step that would leave its bounds is refused."""
         token_ids, positions, segment_of, lengths, sampled, live, samples, table, window_table = self._arrays
-        token_ids[:], positions[:], sampled[:], limits = 0, 0, 0, self._limits
+        limits = self._limits
+        token_ids[:] = positions[:] = sampled[:] = 0
         self.segments, self.tokens, self.samples = step.segments, 0, 0
         self.derived.clear()
         for index, segment in enumerate(step.segments):
@@ -58,7 +59,7 @@ class Batch:
                 raise ValueError("a segment lies outside its pages")
             table[index, : len(pages)] = pages
             if limits.window:
-                seen, first = list(segment.window_pages), max(start + 1 - limits.window, 0) // PAGE_TOKENS
+                seen, first = list(segment.window_pages), limits.first_seen(start)
                 if first + len(seen) != len(pages) or min(seen) < 0 or max(seen) >= limits.pool(windowed=True):
                     raise ValueError("a segment lies outside its window's pages")
                 window_table[index, first : len(pages)] = seen
@@ -74,10 +75,11 @@ class Batch:
         token_ids[: self.tokens] = list(step.token_ids)
         live[0], samples[0], self.size = self.tokens, self.samples, self.tokens
         if self.placed is not self.host:
-            used = int(self.host.table.storage_offset()) + table[: len(step.segments)].size
-            self.placed.memory[:used].copy_(
-                staged(self.host.memory[:used], self.placed.memory.device), non_blocking=True
-            )
-            if limits.window:
-                rows = self.host.window_table[: len(step.segments)]
-                self.placed.window_table[: len(rows)].copy_(staged(rows, self.placed.memory.device), non_blocking=True)
+            self._copy_to_device()
+
+    def _copy_to_device(self) -> None:
+        host, placed, rows = self.host, self.placed, len(self.segments)
+        used = int(host.table.storage_offset()) + rows * host.table.shape[1]
+        placed.memory[:used].copy_(staged(host.memory[:used], placed.memory.device), non_blocking=True)
+        if self._limits.window:
+            placed.window_table[:rows].copy_(staged(host.window_table[:rows], placed.memory.device), non_blocking=True)

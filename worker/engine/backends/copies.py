@@ -10,7 +10,7 @@ def staged(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory() if device.type == "cuda" else tensor if device.type == "cpu" else tensor.clone()
 
 
-class Fetched:
+class HostCopies:
     """Copies on the host, so that the next step may overwrite the originals."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:

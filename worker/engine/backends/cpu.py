@@ -1,4 +1,8 @@
-"""float32 on a CPU, through our own kernels. Weights keep the width that the checkpoint gave them."""
+"""float32 on a CPU, through our own kernels. Weights keep the width that the checkpoint gave them.
+
+Floats are widened as they are read, and quantised weights multiply in integers. Each output is one chain of
+multiply-adds, so its bits depend on neither the batch nor the threads.
+"""
 
 import functools
 from collections.abc import Sequence

@@ -29,9 +29,7 @@ class TritonPages(TorchPages):
         cap: float,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        kernels = importlib.import_module(
-            "tensorherd.worker.engine.backends.triton_attention"
-        )  # It comes with torch for CUDA.
+        kernels = importlib.import_module(f"{__package__}.triton_attention")  # Triton comes only with torch for CUDA.
         options = (batch.pages(self._window), self._window, scale, cap, sinks)
         out: torch.Tensor = kernels.attend(query, (key, value), (self._keys, self._values), *options)
         return out

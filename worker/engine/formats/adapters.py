@@ -65,10 +65,8 @@ def merged(found: Mapping[str, Stored], config: Mapping[str, Any] | None, ties: 
 
     What an adapter does to one of two tied weights, it does not do to the other.
     """
-    result, changes = (
-        {name: each for name, each in found.items() if not name.startswith(PREFIX)},
-        dict[str, dict[str, Any]](),
-    )
+    result = {name: each for name, each in found.items() if not name.startswith(PREFIX)}
+    changes: dict[str, dict[str, Any]] = {}
     for pair in ties.items() if config else ():
         touched = any(PREFIX + name.removesuffix("weight") in key for name in pair for key in found)
         bases = [result[name] for name in (_name_in(result, each) for each in pair) if name in result]
@@ -108,7 +106,7 @@ def _merge(module: str, base: Stored | None, own: dict[str, Any], config: Mappin
             f"its adapter began as {str(start)[:80]}, which changes the base; merge it with PEFT first"
         )
     a, b = (own[key].shape if key in own else (0, 0) for key in "AB")
-    if (b[0], a[1]) != base.shape[:: -1 if flipped else 1] or a[0] != b[1]:
+    if (b[0], a[1]) != (base.shape[::-1] if flipped else base.shape) or a[0] != b[1]:
         raise BadData(f"the adapter's tensors for {module} do not fit its shape {list(base.shape)}")
     alpha = _for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
     return Merged(base, own, alpha / (math.sqrt(a[0]) if config.get("use_rslora") else a[0]), flipped=flipped)

@@ -22,7 +22,8 @@ def schemes(quantisation: Any) -> list[dict[str, Any]]:
     groups = [each for each in (quantisation.get("config_groups") or {}).values() if isinstance(each, dict)]
     formats = [each.get("format") for each in (quantisation, quantisation.get("sparsity_config") or {}, *groups)]
     refused = [f"the format {each}" for each in formats if each not in (None, *FORMATS)]
-    refused += ["transforms"] * bool(quantisation.get("transform_config"))
+    if quantisation.get("transform_config"):
+        refused.append("transforms")
     found = [each["weights"] for each in groups if each.get("weights")]
     refused += [
         f"{w.get('type')}{w.get('num_bits')}" for w in found if (w.get("type"), w.get("num_bits")) not in _KINDS

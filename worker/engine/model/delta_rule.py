@@ -114,7 +114,9 @@ def _either(theirs: Callable[..., Any], name: str, *args: Any, **options: Any) -
     plain = all(
         each.is_cpu and each.dtype == torch.float32 for each in (*args, *options.values()) if torch.is_tensor(each)
     )
-    return (ours if run and run.pages and run.batch and plain and fits(*args, **options) else theirs)(*args, **options)
+    if run and run.pages and run.batch and plain and fits(*args, **options):
+        return ours(*args, **options)
+    return theirs(*args, **options)
 
 
 def swap_in_kernels(mixer: torch.nn.Module) -> None:

@@ -25,6 +25,10 @@ Unit = int | str
 """A layer's number, or "embedding", "head" or "shared"."""
 
 
+def _bias_of(weight: str) -> str:
+    return f"{weight.removesuffix('weight')}bias" if weight.endswith(".weight") else f"{weight}_bias"
+
+
 class HollowModel:
     """A `Survey` completes it."""
 
@@ -78,11 +82,7 @@ class HollowModel:
 
     @functools.cached_property
     def biases(self) -> dict[str, Any]:
-        named = (
-            (f"{n.removesuffix('weight')}bias" if n.endswith(".weight") else f"{n}_bias", s)
-            for n, s in self.slots.items()
-        )
-        return {bias: slot for bias, slot in named if bias in self.expected}
+        return {_bias_of(name): slot for name, slot in self.slots.items() if _bias_of(name) in self.expected}
 
     @functools.cached_property
     def routers(self) -> set[str]:
@@ -123,11 +123,13 @@ class HollowModel:
         """A pass without a batch uses transformers' own attention."""
         switches, token = self.is_flat and run.batch is None, current_run.set(run)
         try:
-            self._attend_with(self.method.attention if switches else "")
+            if switches:
+                self._attend_with(self.method.attention)
             with torch.no_grad():
                 yield
         finally:
-            self._attend_with(IMPLEMENTATION if switches else "")
+            if switches:
+                self._attend_with(IMPLEMENTATION)
             current_run.reset(token)
 
     def flat_forward(self, run: Run, mask: torch.Tensor) -> torch.Tensor:
@@ -143,7 +145,7 @@ class HollowModel:
         return logits
 
     def _attend_with(self, implementation: str) -> None:
-        for config in self._configs if implementation else ():
+        for config in self._configs:
             config._attn_implementation = implementation
 
     @functools.cached_property

@@ -72,11 +72,13 @@ class Recurrence:
     def _each_sequence(self, out: torch.Tensor, arguments: dict[str, Any]) -> None:
         row, run = 0, current_run.get()
         assert run.batch
-        products = _Products(arguments[self._parameters[0]][:, : run.batch.tokens], closing := self._closing)
+        closing = self._closing
+        products = _Products(arguments[self._parameters[0]][:, : run.batch.tokens], closing)
         for segment in run.batch.segments:
             if segment.start == 0:
                 self._caches[segment.slot] = DynamicCache(config=self._config)
-            tokens = slice(row, row := row + segment.count)
+            tokens = slice(row, row + segment.count)
+            row = tokens.stop
             own = {
                 name: each[:, tokens] if torch.is_tensor(each) and each.shape[:2] == out.shape[:2] else each
                 for name, each in arguments.items()

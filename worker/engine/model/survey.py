@@ -145,11 +145,14 @@ class Survey:
         """A weight goes with the one layer that needs it. A bias goes with its matrix."""
         model, users = self.model, self._wiring.users
         found = users[name] | users[name.removesuffix("bias") + "weight"]
-        found |= (inside := {at for at, prefix in enumerate(self._prefixes) if name.startswith(prefix)})
+        inside = {at for at, prefix in enumerate(self._prefixes) if name.startswith(prefix)}
+        found |= inside
         if len(found) != 1:
             return "shared" if model.layers else 0
         [user] = found
-        return ("head" if model.layers else 0) if user == END else "embedding" if user == 0 and not inside else user
+        if user == END:
+            return "head" if model.layers else 0
+        return "embedding" if user == 0 and not inside else user
 
     @functools.cached_property
     def _prefixes(self) -> list[str]:

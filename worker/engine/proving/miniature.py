@@ -8,7 +8,7 @@ import copy
 import math
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedConfig
@@ -127,18 +127,23 @@ def _outlined(config: PreTrainedConfig, method: Method) -> Any:
         return build(copy.deepcopy(config), method, torch.float32, "eager")
 
 
-def layer_kinds(config: PreTrainedConfig, method: Method) -> list[object]:
-    """What sets each layer of the main stack apart: its tensors' names, and what the config lists for it."""
+class LayerKind(NamedTuple):
+    """What sets a layer apart."""
+
+    tensors: list[str]
+    listed: list[object]
+    """What the config lists for it."""
+
+
+def layer_kinds(config: PreTrainedConfig, method: Method) -> list[LayerKind]:
+    """Of each layer of the main stack."""
     try:
         stack = main_stack(_outlined(config, method))
     except UnsupportedModel:
-        return [None]
+        return [LayerKind([], [])]
     listed = (each for each in config.get_text_config(decoder=True).to_dict().values() if isinstance(each, list))
-    lists = [each for each in listed if len(each) == len(stack) and len(set(map(str, each))) <= 4]
-    return [
-        (list(layer.state_dict()), [each[at] for each in lists if len(set(map(str, each))) > 1])
-        for at, layer in enumerate(stack)
-    ]
+    lists = [each for each in listed if len(each) == len(stack) and 1 < len(set(map(str, each))) <= 4]
+    return [LayerKind(list(layer.state_dict()), [each[at] for each in lists]) for at, layer in enumerate(stack)]
 
 
 def miniatures(config: PreTrainedConfig, method: Method) -> Iterator[PreTrainedConfig]:
@@ -148,10 +153,9 @@ def miniatures(config: PreTrainedConfig, method: Method) -> Iterator[PreTrainedC
     for narrow, depth in dict.fromkeys((narrow, depth) for narrow in (True, False) for depth in (least, 10**6)):
         with contextlib.suppress(Exception):
             small = shrink(config, depth, narrow=narrow)
-            names = [[kind and kind[0] for kind in each] for each in (layer_kinds(small, method), kinds)]  # type: ignore[index]
-            if _outlined(small, method).num_parameters() <= MAX_PARAMETERS and all(
-                each in names[0] for each in names[1]
-            ):
+            own = [kind.tensors for kind in layer_kinds(small, method)]
+            has_every_kind = all(kind.tensors in own for kind in kinds)
+            if has_every_kind and _outlined(small, method).num_parameters() <= MAX_PARAMETERS:
                 yield small
 
 

@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from transformers import __version__ as transformers_version
 
 from tensorherd.errors import BadData, TensorherdError, UnsupportedModel
-from tensorherd.sizes import DEFAULT_CONTEXT
+from tensorherd.sizes import DEFAULT_CONTEXT, UNBOUNDED
 from tensorherd.v1.model_pb2 import Method, ModelProfile, PinnedModel, Splitting, Unit
 from tensorherd.weights.source import Source
 from tensorherd.worker.engine.backends.cpu import packed_dtype, padded_value_size
@@ -19,7 +19,6 @@ from tensorherd.worker.engine.formats.quantising import Form
 from tensorherd.worker.engine.loading import is_quantisable
 from tensorherd.worker.engine.metadata import read_config
 from tensorherd.worker.engine.model.architectures import class_of, generates, possible_classes
-from tensorherd.worker.engine.model.attention import FARTHEST
 from tensorherd.worker.engine.model.examples import TEXT, Examples
 from tensorherd.worker.engine.model.hollow import HollowModel
 from tensorherd.worker.engine.model.rope import switch_of
@@ -61,7 +60,8 @@ def _first_proved(source: Source, chunks: Chunks, like: Method | None) -> ModelP
     for architecture in [class_of(config, like)] if like else possible_classes(config, embeds=MODULES in source.files):
         takes = inspect.signature(architecture.forward).parameters
         sees = generates(architecture) and "pixel_values" in takes and not config.is_encoder_decoder
-        for images in (like.images,) if like else (True, False) if sees else (False,):
+        choices = [True, False] if sees else [False]
+        for images in [like.images] if like else choices:
             try:
                 if images and Examples(source).processor is None:
                     raise UnsupportedModel("it has no processor_config.json or preprocessor_config.json")
@@ -69,8 +69,10 @@ def _first_proved(source: Source, chunks: Chunks, like: Method | None) -> ModelP
                 survey.model.method.no_images = no_images
                 return _describe(config, survey, Recipes(survey.model, source), splitting, chunks)
             except (UnsupportedModel, BadData) as error:
-                no_images = str(error) if images else no_images
-                errors += [error] * (not images or bool(like))
+                if images and not like:
+                    no_images = str(error)
+                else:
+                    errors.append(error)
     raise errors[0]
 
 
@@ -87,13 +89,15 @@ def _unit(key: int | str, survey: Survey, recipes: Recipes, sliced: dict[str, Sp
             total.compressed_bytes += math.ceil(count * ((0.5 if form.name == "int4" else 1) + 4 / form.group))
         else:
             total.packed_bytes += count * getattr(torch, packed_dtype(form.name)).itemsize
-            total.quantizable_parameters += count * is_quantisable(model, name)
+            if is_quantisable(model, name):
+                total.quantizable_parameters += count
         if not isinstance(owner, torch.nn.Embedding):
             total.active_parameters += round(count * getattr(owner, "active_share", 1))
         if (split := sliced.get(name)) is None:
             total.whole_parameters += count
             continue
-        total.head_parameters += count * bool(split.heads)
+        if split.heads:
+            total.head_parameters += count
         if split.exchange:
             total.exchanges += 1
             total.exchanged_values += split.slot.inputs if name == model.embedding else split.slot.outputs
@@ -101,8 +105,10 @@ def _unit(key: int | str, survey: Survey, recipes: Recipes, sliced: dict[str, Sp
         layer = model.layers[key] if model.layers else model.module
         total.tower, total.kv_split = tower(model.names[layer], model.method), total.head_parameters > 0
         for shape in survey.attention[key] if model.is_flat else ():
-            total.kv_values += (values := shape.kv_heads * (shape.key_size + padded_value_size(shape.value_size)))
-            total.window_values += values * bool(shape.window)
+            values = shape.kv_heads * (shape.key_size + padded_value_size(shape.value_size))
+            total.kv_values += values
+            if shape.window:
+                total.window_values += values
         total.kv_values += survey.kv_bytes[key] // 4
         total.state_bytes = survey.state_bytes[key] + sum(each.state_bytes for each in model.recurrences.get(layer, ()))
     return total
@@ -118,6 +124,7 @@ def _describe(
         dtypes[recipes.stored_form(name).name] += model.expected[name].numel()
     inner = [model.expected[name].shape[-2:] for name in model.slots if model.in_layers(name)] or [torch.Size([1, 1])]
     text, ends = config.get_text_config(decoder=True), (model.embedding, model.head)
+    keeps_scores = method.attention == "eager" or config.is_encoder_decoder
     described = ModelProfile(
         layers=[unit(index) for index in range(model.count)],
         embedding=unit("embedding"),
@@ -135,9 +142,7 @@ def _describe(
         method=method,
         window=survey.window if model.is_flat else 0,
         positions=survey.positions,
-        score_values=getattr(text, "num_attention_heads", 1)
-        if method.attention == "eager" or config.is_encoder_decoder
-        else 1,
+        score_values=getattr(text, "num_attention_heads", 1) if keeps_scores else 1,
     )
     if all(ends) and ends[0] in model.units["embedding"] and ends[1] in model.units["head"]:
         alone = described.head.parameters <= 1.02 * model.expected[model.head].numel()
@@ -151,7 +156,7 @@ def _describe(
 def _longest_context(config: PreTrainedConfig, model: HollowModel) -> int:
     """transformers' own cache goes wrong where long-context rope changes its angles."""
     names = ("max_position_embeddings", "n_positions", "max_target_positions", "max_seq_len")
-    limits = [FARTHEST, 0 if model.is_flat else switch_of(config), *(getattr(config, name, None) for name in names)]
+    limits = [UNBOUNDED, 0 if model.is_flat else switch_of(config), *(getattr(config, name, None) for name in names)]
     for table, name in model.names.items():  # Some number their positions from after the padding's.
         if name.endswith("position_embeddings") and (padding := getattr(table, "padding_idx", None)) is not None:
             limits.append(table.num_embeddings - padding - 1)

@@ -1,6 +1,9 @@
 """Finds the fastest way to run a model on which a miniature of it computes what transformers does.
 
 On a path that does not suit them most models give wrong logits and no error, so nothing is guessed from a name.
+It tries flat batches, then one sequence at a time with chunked or whole prompts, then no cut, then no cache. The first
+`Method` that matches is kept in the profile. transformers' inner names move between releases, so pyproject.toml bounds
+its version, and a worker with another version proves again.
 """
 
 import contextlib
@@ -78,7 +81,8 @@ def _first_trial(config: PreTrainedConfig, method: Method, examples: Examples, f
 
 def _methods(base: Method, *, encodes: bool) -> Iterator[Method]:
     def like(**changes: Any) -> Method:
-        (method := copy.copy(base)).MergeFrom(Method(**changes))
+        method = copy.copy(base)
+        method.MergeFrom(Method(**changes))
         return method
 
     alone = base.decoding == Method.FLAT and not (base.images or encodes)
@@ -88,12 +92,9 @@ def _methods(base: Method, *, encodes: bool) -> Iterator[Method]:
         return
     if not encodes:
         yield like(cutting=cutting)
-    for where, decodings in (
-        (cutting, (Method.CHUNKED, Method.WHOLE)),
-        (Method.NOWHERE, (Method.CHUNKED, Method.WHOLE)),
-    ):
-        for decoding, explicit in itertools.product(decodings[encodes:], (False, True)[: 2 - encodes]):
-            yield like(cutting=where, decoding=decoding, explicit=explicit)
+    decodings = [Method.WHOLE] if encodes else [Method.CHUNKED, Method.WHOLE]
+    ways = itertools.product((cutting, Method.NOWHERE), decodings, [False] if encodes else [False, True])
+    yield from (like(cutting=where, decoding=decoding, explicit=explicit) for where, decoding, explicit in ways)
     yield from (like(cutting=each, decoding=Method.UNCACHED) for each in (cutting, Method.NOWHERE))
 
 
@@ -135,8 +136,9 @@ def _matches_again(trial: Trial, method: Method, stages: list[Stage]) -> bool:
             trial.check_generation([stages])
         if not method.no_forward:
             trial.check_forward([stages])
-    except Exception as error:
-        return not cause(error)
+    except Exception:
+        log.debug("it does not match with torch's fused attention", exc_info=True)
+        return False
     return True
 
 

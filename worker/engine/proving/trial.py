@@ -17,7 +17,7 @@ from tensorherd.errors import UnsupportedModel
 from tensorherd.v1.inference_pb2 import Sampling
 from tensorherd.v1.link_pb2 import Envelope, Parcel
 from tensorherd.v1.model_pb2 import Method, Share, Splitting
-from tensorherd.v1.shard_pb2 import Job, Step
+from tensorherd.v1.shard_pb2 import PaddedBatch, Step
 from tensorherd.weights.checkpoint import Checkpoint, Layout
 from tensorherd.weights.folder import Folder
 from tensorherd.wire.compression import Compression
@@ -28,8 +28,9 @@ from tensorherd.worker.engine.model.examples import PADDING, Case, Examples
 from tensorherd.worker.engine.model.passes import HIDDEN, extended
 from tensorherd.worker.engine.model.relay import Tensors
 from tensorherd.worker.engine.model.rope import switch_of
+from tensorherd.worker.engine.parcels import padded_inputs, sequence_inputs
 from tensorherd.worker.engine.scheduling import scheduler
-from tensorherd.worker.engine.stage import JOB_INPUTS, Stage, inputs_prefix, prefixed
+from tensorherd.worker.engine.stage import Stage
 
 T = TypeVar("T")
 TOLERANCE = 2e-4
@@ -41,7 +42,7 @@ Rank = tuple[Splitting, Share] | None
 def _round(stages: Sequence[Stage], step: Step, tensors: Tensors, group: Group | None) -> Tensors:
     for stage in stages:
         tensors = {name: each.clone() for name, each in stage.run(step, tensors, group).items()}
-    for passage in (step.job.passage, *(segment.passage for segment in step.segments)):
+    for passage in (step.padded.passage, *(segment.passage for segment in step.segments)):
         if passage.HasField("error"):
             raise UnsupportedModel(passage.error.message.removeprefix("the model refuses this input: "))
     return tensors
@@ -55,8 +56,7 @@ def generate(stages: Sequence[Stage], cases: Sequence[Case], group: Group | None
     for sequence in given:
         steps.add(sequence)
     while step := steps.next_step():
-        inputs = {k: v for slot, own in steps.starting(step) for k, v in prefixed(inputs_prefix(slot), own).items()}
-        rows = _round(stages, step, inputs, group)["logits"]
+        rows = _round(stages, step, sequence_inputs(steps.starting(step)), group)["logits"]
         grown = list(steps.complete(Step(sampled=[0] * len(rows))))
         for (sequence, _), row in zip(grown, rows, strict=True):
             logits[sequence].append(row)
@@ -67,7 +67,7 @@ def generate(stages: Sequence[Stage], cases: Sequence[Case], group: Group | None
 
 
 def forward(stages: Sequence[Stage], inputs: Tensors, group: Group | None = None) -> Tensors:
-    return _round(stages, Step(job=Job()), prefixed(JOB_INPUTS, inputs), group)
+    return _round(stages, Step(padded=PaddedBatch()), padded_inputs(inputs), group)
 
 
 def in_step(ranks: Sequence[Callable[[Group], T]]) -> list[T]:
@@ -95,14 +95,11 @@ def in_step(ranks: Sequence[Callable[[Group], T]]) -> list[T]:
 def difference(found: torch.Tensor, expected: torch.Tensor) -> float:
     if found.shape != expected.shape:
         return math.inf
-    found, expected = (
-        each.double().masked_fill((found == expected) & expected.isinf(), 0) for each in (found, expected)
-    )
-    return (
-        float(((found - expected).abs().max() / expected.abs().max().clamp(min=1e-6)).nan_to_num(math.inf))
-        if found.numel()
-        else 0
-    )
+    if not found.numel():
+        return 0
+    same_infinity = (found == expected) & expected.isinf()
+    found, expected = (each.double().masked_fill(same_infinity, 0) for each in (found, expected))
+    return float(((found - expected).abs().max() / expected.abs().max().clamp(min=1e-6)).nan_to_num(math.inf))
 
 
 class Trial:
@@ -154,7 +151,7 @@ class Trial:
 
     def _run(self, function: Callable[..., T], ranks: Sequence[Sequence[Stage]], given: Any) -> T:
         runs = [functools.partial(function, stages, given) for stages in ranks]
-        return in_step(runs)[0] if runs[1:] else runs[0]()
+        return in_step(runs)[0] if len(runs) > 1 else runs[0]()
 
     def _seen(self, output: torch.Tensor) -> torch.Tensor:
         """What stands at the padding differs between transformers' own kinds of attention."""

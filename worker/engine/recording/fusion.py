@@ -1,4 +1,8 @@
-"""Replaces patterns on a tape with kernels. It matches the arithmetic, so it knows no model's name."""
+"""Replaces patterns on a tape with kernels. It matches the arithmetic, so it knows no model's name.
+
+A pattern takes a result, asks the flow what made it, and returns a kernel's encoder with its operands. The first in
+`_PATTERNS` that matches wins, so the longer ones come first.
+"""
 
 import itertools
 import math
@@ -86,10 +90,8 @@ def _spelt_gelu(flow: _Flow, out: View) -> tuple[Any, ...]:
         return operand
 
     half, raised = flow.operands(out, aten.mul.Tensor)
-    x, (inner,) = (
-        scaled(half, aten.mul.Tensor, 0.5),
-        flow.operands(scaled(raised, aten.add.Tensor, 1), aten.tanh.default),
-    )
+    x = scaled(half, aten.mul.Tensor, 0.5)
+    (inner,) = flow.operands(scaled(raised, aten.add.Tensor, 1), aten.tanh.default)
     same, term = flow.operands(scaled(inner, aten.mul.Tensor, math.sqrt(2 / math.pi)), aten.add.Tensor)
     cubed = scaled(scaled(term, aten.mul.Tensor, 0.044715), aten.pow.Tensor_Scalar, 3)
     _require(all(isinstance(each, View) and each == x for each in (x, same, cubed)))

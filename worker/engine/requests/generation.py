@@ -37,7 +37,8 @@ class Generation(Sequence):
         ended = token in self.end_tokens
         full = len(self.tokens) - self.prompt_length >= self.sampling.max_tokens
         piece = Piece(text=self.transcript.add(None if ended else token, last=ended or full), token_ids=[token])
-        piece.logprobs.extend([score.logprob] * self.sampling.logprobs)
+        if self.sampling.logprobs:
+            piece.logprobs.append(score.logprob)
         if self.sampling.HasField("top_logprobs"):
             piece.scores.append(self.spelling.name(score))
         if self.reply:

@@ -26,7 +26,8 @@ class Inputs:
         self.example = examples.inputs(module)
         takes = inspect.signature(module.forward).parameters.values()
         self._names = [p.name for p in takes if p.kind is not p.VAR_KEYWORD and not re.fullmatch(_NOT_INPUTS, p.name)]
-        self._names += [AUDIO] * (not {"input_features", "input_values"}.isdisjoint(self.example))
+        if "input_features" in self.example or "input_values" in self.example:
+            self._names.append(AUDIO)
 
     def read(self, given: Mapping[str, Tensor]) -> Tensors:
         if stray := next((name for name in sorted(given) if name not in self._names), None):
@@ -43,8 +44,9 @@ class Inputs:
 
     def require(self, tensors: Tensors, *but: str) -> None:
         """The main inputs are there, and each mask has the shape of what it masks."""
-        for name in (name for name in self.example if name not in (*tensors, *but) and "mask" not in name):
-            raise InvalidRequest(f"the model needs the input {name}, such as {_described(self.example[name])}")
+        for name, like in self.example.items():
+            if name not in (*tensors, *but) and "mask" not in name:
+                raise InvalidRequest(f"the model needs the input {name}, such as {_described(like)}")
         for name, ids in (
             ("attention_mask", "input_ids"),
             ("token_type_ids", "input_ids"),

@@ -1,5 +1,6 @@
 """Turns a request into tokens and a complete set of sampling values, or refuses it."""
 
+import copy
 import dataclasses
 import functools
 import secrets
@@ -81,27 +82,15 @@ class Prompts:
         if len(tokens) >= self._max_context and request.task != GenerateRequest.COUNT:
             raise self._too_long(f"{len(tokens)} tokens")
         answered = list(request.resume.token_ids)
-        if (
-            stray := next(
-                (each for each in (*tokens, *answered, *asked.logit_bias) if not 0 <= each < self._vocabulary), None
-            )
-        ) is not None:
-            raise InvalidRequest(f"token id {stray} is out of range: this model's are 0 to {self._vocabulary - 1}")
+        for token in (*tokens, *answered, *asked.logit_bias):
+            if not 0 <= token < self._vocabulary:
+                raise InvalidRequest(f"token id {token} is out of range: this model's are 0 to {self._vocabulary - 1}")
         if (asked.stop or request.json_schema) and self._tokenizer is None:
             raise InvalidRequest("stop strings and JSON schemas need a tokenizer, and this model has none")
         scored = asked.echo and asked.HasField("top_logprobs") and not request.HasField("resume")
         if (scored and (inputs or not self._scores)) or (asked.echo and self._senses.encoder_input):
             raise InvalidRequest("echo cannot be honoured: only text models that run in flat batches score a prompt")
-        sampling = Sampling()
-        sampling.CopyFrom(self._defaults)
-        if not self._samples and not any(asked.HasField(name) for name in _ASKS_FOR_CHANCE):  # type: ignore[arg-type]
-            sampling.temperature = 0
-        if not sampling.HasField("seed"):
-            sampling.seed = secrets.randbits(63)
-        sampling.MergeFrom(asked)
-        if request.HasField("resume"):
-            sampling.seed = request.resume.seed
-        sampling.max_tokens = min(sampling.max_tokens, self._max_context - len(tokens))
+        sampling = self._sampling(request, len(tokens))
         decode, reply = self._spelling.decode, Reply(read.form) if request.chat.sorted else None
         if reply and read.form.markers:
             decode = functools.partial(self._spelling.decode_with, self._spelling.hidden_but(read.form.markers))
@@ -131,13 +120,24 @@ class Prompts:
                 raise InvalidRequest("the answer that is to be resumed has already ended")
         return generation
 
+    def _sampling(self, request: GenerateRequest, prompt_length: int) -> Sampling:
+        sampling, asked = copy.copy(self._defaults), request.sampling
+        if not self._samples and not any(asked.HasField(name) for name in _ASKS_FOR_CHANCE):  # type: ignore[arg-type]
+            sampling.temperature = 0
+        if not sampling.HasField("seed"):
+            sampling.seed = secrets.randbits(63)
+        sampling.MergeFrom(asked)
+        if request.HasField("resume"):
+            sampling.seed = request.resume.seed
+        sampling.max_tokens = min(sampling.max_tokens, self._max_context - prompt_length)
+        return sampling
+
     def _read(self, request: GenerateRequest) -> Read:
         senses = self._senses
-        if (
-            any(part.HasField("image") for message in request.chat.messages for part in message.parts)
-            and not senses.processor
-        ):
-            raise InvalidRequest(f"this model takes no images{f': {senses.no_images}' * bool(senses.no_images)}")
+        has_images = any(part.HasField("image") for message in request.chat.messages for part in message.parts)
+        if has_images and not senses.processor:
+            why = f": {senses.no_images}" if senses.no_images else ""
+            raise InvalidRequest(f"this model takes no images{why}")
         if request.inputs and not senses.inputs:
             raise InvalidRequest(f"this model generates from a prompt alone, and not from {min(request.inputs)[:80]}")
         if (request.text or request.chat.messages) and self._tokenizer is None:
@@ -168,7 +168,7 @@ class Prompts:
         self._senses.inputs.require(inputs, "decoder_input_ids")
         tokens = inputs.pop("decoder_input_ids")[0].tolist() if "decoder_input_ids" in inputs else tokens
         start = self._config.get("decoder_start_token_id", self._config.get("bos_token_id", 0))
-        return [start] * (tokens[:1] != [start]) + tokens, inputs, not tokens
+        return (tokens if tokens[:1] == [start] else [start, *tokens]), inputs, not tokens
 
     def _tokens(self, request: GenerateRequest) -> list[int]:
         if not request.text:

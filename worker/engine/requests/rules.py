@@ -33,7 +33,8 @@ def rules_for(config: Mapping[str, Any], prompt: int, ends: Sequence[int], *, ow
     rules = [Rule(position=at, only=True, token_ids=choices) for at, choices in enumerate(start, 1)]
     rules.append(Rule(token_ids=config.get("suppress_tokens")))
     rules.append(Rule(position=max(prompt, len(start) + 1), token_ids=config.get("begin_suppress_tokens")))
-    if shortest := prompt + config["min_new_tokens"] if "min_new_tokens" in config else config.get("min_length"):
+    shortest = prompt + config["min_new_tokens"] if "min_new_tokens" in config else config.get("min_length")
+    if shortest:
         rules.append(Rule(before=shortest, token_ids=ends))
     words = (word for word in config.get("bad_words_ids", ()) if len(word) > 1 or word[0] not in ends)
     rules += [Rule(after=word[:-1], token_ids=word[-1:]) for word in words]

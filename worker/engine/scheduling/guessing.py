@@ -1,6 +1,7 @@
 """Speculation: guesses that an answer goes on as an earlier run of its own tokens did.
 
 A step checks the guesses, and keeps only those that the sampler would have picked, so they never change an answer.
+Their number follows how often a match of that length has been right, and what a larger step costs.
 """
 
 import itertools
@@ -25,8 +26,8 @@ class Pace:
     def note(self, tokens: int, seconds: float) -> None:
         """Whatever else runs on the hosts only ever slows a step, so the least counts, until it is long ago."""
         if seconds > 0:
-            self._sweep = min(self._sweep * FORGETTING ** (tokens == 1), seconds)
-            self._token = min(self._token * FORGETTING ** (tokens >= 4 * self.balance), seconds / tokens)
+            self._sweep = min(self._sweep * (FORGETTING if tokens == 1 else 1), seconds)
+            self._token = min(self._token * (FORGETTING if tokens >= 4 * self.balance else 1), seconds / tokens)
 
     @property
     def balance(self) -> float:
@@ -76,9 +77,12 @@ class Odds:
         """How many guesses, up to each trail's limit, give a step the most tokens for its time."""
         offers = []
         for number, (trail, most) in enumerate(trails):
+            if not trail.length:
+                continue
             chance = 1.0
-            for length in range(trail.length, trail.length + min(most, MOST_GUESSES) * bool(trail.length)):
-                if (chance := chance * self._chances[min(length, LONGEST_MATCH)]) >= LEAST_CHANCE:
+            for length in range(trail.length, trail.length + min(most, MOST_GUESSES)):
+                chance *= self._chances[min(length, LONGEST_MATCH)]
+                if chance >= LEAST_CHANCE:
                     offers.append((chance, number))
         counts, size, expected = [0] * len(trails), len(trails), float(len(trails))
         for chance, number in sorted(offers, reverse=True)[: max(room, 0)]:

@@ -1,4 +1,7 @@
-"""KV pages. One that is full takes a name from the tokens up to its end, and others with those tokens can share it."""
+"""KV pages. One that is full takes a name from the tokens up to its end, and others with those tokens can share it.
+
+That is the prefix cache. Only the scheduler knows the names, since a page has one number on all stages.
+"""
 
 import hashlib
 from array import array

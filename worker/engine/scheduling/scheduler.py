@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorherd.sampling import reads_history
+from tensorherd.sampling import sampler_setup
 from tensorherd.v1.inference_pb2 import Sampling, Score
 from tensorherd.v1.node_pb2 import Usage
 from tensorherd.v1.shard_pb2 import Rule, Step
@@ -57,15 +57,18 @@ class _Turn:
     seat: Seat
     decoding: bool = False
     number: int = 0
+    """Of its latest segment, among those of all sequences."""
     trail: Trail = field(default_factory=Trail)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Flight:
-    tokens: int
-    sampled: list[tuple[Sequence, _Turn, list[int]]]
+    """What the result of a step is for."""
+
+    tokens: int = 0
+    sampled: list[tuple[Sequence, _Turn, list[int]]] = field(default_factory=list)
     """Each with its guesses."""
-    scored: list[tuple[list[Score], slice]]
+    scored: list[tuple[list[Score], slice]] = field(default_factory=list)
 
 
 class Scheduler:
@@ -119,36 +122,15 @@ class Scheduler:
             return None
         self._grow()
         self._admit()
-        step, sampled, scored = Step(), [], []
+        step, flight = Step(), _Flight()
         for sequence, count, guesses in self._choose():
-            turn = self._running[sequence]
-            start, first, turn.number = turn.seat.sent, not turn.number, next(self._turns)
-            pages, window = self._seats.send(turn.seat, count + len(guesses))
-            self._seats.publish(turn.seat, sequence.tokens)
-            segment = step.segments.add(slot=turn.slot, start=start, pages=pages, window_pages=window)
-            segment.count, segment.guesses = count + len(guesses), len(guesses)
-            segment.length, segment.apart = len(sequence.tokens), bool(sequence.inputs)
-            step.token_ids.extend(sequence.tokens[start : start + count] + guesses)
-            segment.request_id = sequence.request_id * first
-            if sequence.is_scoring and sequence.scores is not None:
-                segment.targets.extend(sequence.tokens[start + 1 : start + count + 1])
-                segment.alternatives = sequence.sampling.top_logprobs
-                scored.append((sequence.scores, slice(start, start + len(segment.targets))))
-            if start + count == len(sequence.tokens):
-                segment.allowed = zlib.compress(allowed, 1) if (allowed := sequence.allowed) else b""
-                if not turn.decoding:
-                    segment.setup.sampling.CopyFrom(sequence.sampling)
-                    segment.setup.rules.extend(sequence.rules)
-                    if reads_history(sequence.sampling, sequence.rules):
-                        segment.setup.prompt.extend(sequence.tokens[: sequence.prompt_length])
-                        segment.setup.answer.extend(sequence.tokens[sequence.prompt_length :])
-                segment.sample = turn.decoding = True
-                sampled.append((sequence, turn, guesses))
+            self._add_segment(step, flight, sequence, count, guesses)
         if not step.segments:
             return None
         step.dropped.extend(self._dropped)
         self._dropped.clear()
-        self._in_flight.append(_Flight(len(step.token_ids), sampled, scored))
+        flight.tokens = len(step.token_ids)
+        self._in_flight.append(flight)
         return step
 
     def complete(self, result: Step) -> Iterator[tuple[Sequence, int]]:
@@ -165,13 +147,40 @@ class Scheduler:
                 at, token = next(tokens)
                 if self._running.get(sequence) is turn:
                     sequence.tokens.append(token)
-                    turn.seat.sent += token == guess
+                    if token == guess:
+                        turn.seat.sent += 1
                     if guesses:
                         self._follow(sequence)
                     yield sequence, at
                 if token != guess:
                     break
                 self._counts.accepted_tokens += 1
+
+    def _add_segment(self, step: Step, flight: _Flight, sequence: Sequence, count: int, guesses: list[int]) -> None:
+        turn = self._running[sequence]
+        start, end = turn.seat.sent, turn.seat.sent + count
+        pages, window = self._seats.send(turn.seat, count + len(guesses))
+        self._seats.publish(turn.seat, sequence.tokens)
+        segment = step.segments.add(slot=turn.slot, start=start, pages=pages, window_pages=window)
+        segment.count, segment.guesses = count + len(guesses), len(guesses)
+        segment.length, segment.apart = len(sequence.tokens), bool(sequence.inputs)
+        step.token_ids.extend(sequence.tokens[start:end] + guesses)
+        if not turn.number:
+            segment.request_id = sequence.request_id
+        turn.number = next(self._turns)
+        if sequence.is_scoring and sequence.scores is not None:
+            segment.targets.extend(sequence.tokens[start + 1 : end + 1])
+            segment.alternatives = sequence.sampling.top_logprobs
+            flight.scored.append((sequence.scores, slice(start, start + len(segment.targets))))
+        if end == len(sequence.tokens):
+            if allowed := sequence.allowed:
+                segment.allowed = zlib.compress(allowed, 1)
+            if not turn.decoding:
+                segment.setup.CopyFrom(
+                    sampler_setup(sequence.sampling, sequence.rules, sequence.tokens, sequence.prompt_length)
+                )
+            segment.sample = turn.decoding = True
+            flight.sampled.append((sequence, turn, guesses))
 
     def _grow(self) -> None:
         """Find a page for each new token. The youngest sequence gives way, so the oldest always goes on."""
@@ -202,7 +211,8 @@ class Scheduler:
         prompts = [sequence for sequence, turn in running.items() if not turn.decoding]
         unsent = sum(len(sequence.tokens) - running[sequence].seat.sent for sequence in prompts)
         # One more than the stages can be on its way while they all compute.
-        steps = self._stages + ((len(decoding) or unsent) >= full * (self._stages + 1))
+        crowded = (len(decoding) or unsent) >= full * (self._stages + 1)
+        steps = self._stages + 1 if crowded else self._stages
         if len(self._in_flight) >= steps:
             return
         due = [sequence for sequence in decoding if running[sequence].seat.sent < len(sequence.tokens)]
@@ -241,22 +251,21 @@ class Scheduler:
         limits, length = self._limits, len(sequence.tokens)
         if sequence.inputs or sequence.allowed is not None:
             return 0
-        last = (
-            min(sequence.prompt_length + (sequence.sampling.max_tokens or limits.max_context), limits.max_context) - 1
-        )
+        answer = sequence.sampling.max_tokens or limits.max_context
+        last = min(sequence.prompt_length + answer, limits.max_context) - 1
         return (min(last, limits.rope_switch) if length <= limits.rope_switch else last) - length
 
     def _note_cached(self, sequence: Sequence, tokens: int) -> None:
-        found = min(tokens, sequence.prompt_length - 1 - sequence.cached) * (
-            len(sequence.tokens) == sequence.prompt_length
-        )
-        sequence.cached += found
-        self._counts.cached_tokens += found
+        if len(sequence.tokens) == sequence.prompt_length:
+            found = min(tokens, sequence.prompt_length - 1 - sequence.cached)
+            sequence.cached += found
+            self._counts.cached_tokens += found
 
     def _requeue(self, sequence: Sequence) -> None:
         self._unseat(sequence)
         self._waiting.appendleft(sequence)
-        sequence.cached *= len(sequence.tokens) > sequence.prompt_length
+        if len(sequence.tokens) == sequence.prompt_length:  # Its caller has not been told yet, so it counts afresh.
+            sequence.cached = 0
 
     def _unseat(self, sequence: Sequence) -> None:
         turn = self._running.pop(sequence)

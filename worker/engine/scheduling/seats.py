@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tensorherd.sizes import PAGE_TOKENS
+from tensorherd.sizes import PAGE_TOKENS, pages_for
 from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.scheduling.pool import Pool, extend_names
 
@@ -36,7 +36,7 @@ class Seats:
 
     def admit(self, seat: Seat, tokens: Sequence[int], spare: int) -> bool:
         """Give a new seat its pages, if `spare` more would be left."""
-        needed, known = _pages(len(tokens)), self._known(seat, tokens)
+        needed, known = pages_for(len(tokens)), self._known(seat, tokens)
         own = needed - sum(map(self._full.is_in_use, seat.names[:known]))
         if own + spare > self.free or not self._promise(0, needed, spare):
             return False
@@ -45,9 +45,9 @@ class Seats:
         return True
 
     def grow(self, seat: Seat, tokens: int) -> bool:
-        if (more := _pages(tokens) - len(seat.pages)) <= 0:
+        if (more := pages_for(tokens) - len(seat.pages)) <= 0:
             return True
-        if more > self.free or not self._promise(len(seat.pages), _pages(tokens), 0):
+        if more > self.free or not self._promise(len(seat.pages), pages_for(tokens), 0):
             return False
         seat.pages.extend(self._full.take() for _ in range(more))
         return True
@@ -60,7 +60,7 @@ class Seats:
 
     def send(self, seat: Seat, count: int) -> tuple[list[int], list[int]]:
         """Return the pages up to the last of `count` more tokens, and those of them that a window covers."""
-        first, end = self._first_seen(seat.sent), _pages(seat.sent + count)
+        first, end = self._limits.first_seen(seat.sent), pages_for(seat.sent + count)
         seat.sent += count
         if not self._limits.window:
             return seat.pages[:end], []
@@ -93,7 +93,7 @@ class Seats:
         ahead = itertools.islice(seat.names, start, (len(tokens) - 1) // PAGE_TOKENS)
         end = start + sum(1 for _ in itertools.takewhile(self._full.__contains__, ahead))
         for at in reversed(range(end) if self._limits.window else ()):
-            if end <= start or at < self._first_seen(end * PAGE_TOKENS):
+            if end <= start or at < self._limits.first_seen(end * PAGE_TOKENS):
                 break
             end = end if seat.names[at] in self._windows else at
         return end
@@ -102,23 +102,19 @@ class Seats:
         if known * PAGE_TOKENS <= seat.sent:
             return
         own = slice(seat.sent // PAGE_TOKENS, known)
-        replaced, seat.pages[own] = seat.pages[own], map(self._full.share, seat.names[own])
+        replaced = seat.pages[own]
+        seat.pages[own] = map(self._full.share, seat.names[own])
         self._full.release(replaced)
-        seat.sent, seat.named, replaced = known * PAGE_TOKENS, known, list(seat.window.values())
-        covered = range(self._first_seen(seat.sent), known) if self._limits.window else ()
+        seat.sent, seat.named = known * PAGE_TOKENS, known
+        replaced = list(seat.window.values())
+        covered = range(self._limits.first_seen(seat.sent), known) if self._limits.window else ()
         seat.window = {at: self._windows.share(seat.names[at]) for at in covered}
         self._windows.release(replaced)
 
-    def _first_seen(self, position: int) -> int:
-        return max(position + 1 - self._limits.window, 0) // PAGE_TOKENS
-
     def _promise(self, had: int, needs: int, spare: int) -> bool:
-        more = min(needs, most := self._limits.windowed[0]) - min(had, most)
+        most = self._limits.windowed[0]
+        more = min(needs, most) - min(had, most)
         if more > 0 and more + spare > self._unpromised:
             return False
         self._unpromised -= more
         return True
-
-
-def _pages(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)

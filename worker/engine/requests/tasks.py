@@ -1,26 +1,20 @@
-"""Requests for `forward` and `embed`: cut into rows, and packed with those of others into padded batches."""
+"""Reads requests for `forward` and `embed`, and cuts them into rows."""
 
 import itertools
-from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
-from tensorherd.errors import InvalidRequest, TensorherdError
+from tensorherd.errors import InvalidRequest
 from tensorherd.sizes import PASS_TOKENS
 from tensorherd.v1.inference_pb2 import GenerateRequest, Text
 from tensorherd.v1.model_pb2 import Method
-from tensorherd.v1.shard_pb2 import Job
-from tensorherd.wire.status import from_message
 from tensorherd.worker.engine.model.relay import Tensors
 from tensorherd.worker.engine.pooling import Pooling
 from tensorherd.worker.engine.requests.inputs import Inputs
 from tensorherd.worker.engine.requests.prompts import MAX_CHARACTERS_A_TOKEN
-
-LOOK_AHEAD = 256
-MOST_PADDING = 1.3
 
 
 @dataclass(eq=False)
@@ -64,37 +58,33 @@ class Tasks:
     def begin(self, request: GenerateRequest) -> Task:
         task = Task(is_check=request.task == GenerateRequest.CHECK)
         if task.is_check:  # A real pass may take seconds, so only the first is one.
-            example = {name: each[:1] for name, each in self._inputs.example.items() if not self._checked}
+            example = {} if self._checked else {name: each[:1] for name, each in self._inputs.example.items()}
             task.works, self._checked = [Work(task, example, (), PASS_TOKENS)], True
         elif self._method.no_forward:
             raise InvalidRequest(
                 f"this model can only generate, since its forward pass is not proved: {self._method.no_forward}"
             )
+        elif request.task == GenerateRequest.EMBED:
+            task.works = self._embed(task, request.texts)
         else:
-            task.works = (
-                self._embed(task, request.texts)
-                if request.task == GenerateRequest.EMBED
-                else self._forward(task, request)
-            )
+            task.works = self._forward(task, request)
         task.rows_left = sum(len(work.rows) or 1 for work in task.works)
         task.uncounted = sum((len(work.rows) or 1) * work.length for work in task.works)
         return task
 
     def _forward(self, task: Task, request: GenerateRequest) -> list[Work]:
-        self._inputs.require(inputs := self._inputs.read(request.inputs))
+        inputs = self._inputs.read(request.inputs)
+        self._inputs.require(inputs)
         main, like = next((inputs[name], each) for name, each in self._inputs.example.items() if name in inputs)
-        length = (
-            main.shape[1] if not main.is_floating_point() else self._positions * main[0].numel() // like[0].numel() + 1
-        )
+        frames = self._positions * main[0].numel() // like[0].numel() + 1  # Or patches, going by the example's.
+        length = frames if main.is_floating_point() else main.shape[1]
         if length > max(self._positions, self._max_context) + 1:
             raise InvalidRequest(
                 f"an input of the shape {list(main.shape)} has about {length} frames or patches, where the context "
                 f"holds {self._max_context}. Cut it up, or deploy with a larger --max-context."
             )
-        if (
-            len({len(inputs[name]) for name in inputs.keys() & self._inputs.example.keys()}) > 1
-            and self._method.rowwise
-        ):
+        row_counts = {len(inputs[name]) for name in inputs.keys() & self._inputs.example.keys()}
+        if len(row_counts) > 1 and self._method.rowwise:
             sizes = ", ".join(f"{name} has {len(each)}" for name, each in sorted(inputs.items()))
             raise InvalidRequest(f"the inputs must have as many rows each: {sizes}")
         if not self._method.rowwise or any(len(each) != len(main) for each in inputs.values()):
@@ -109,18 +99,17 @@ class Tasks:
         for length, alike in itertools.groupby(rows, lambda row: len(row[1])):
             numbers, ids = zip(*alike, strict=True)
             inputs = {"input_ids": torch.tensor(ids), "attention_mask": torch.ones(len(ids), length, dtype=torch.int64)}
-            works += Work(task, inputs, numbers, length, pooled=True).split(
-                max(PASS_TOKENS // length, 1) if self._method.rowwise else 1
-            )
+            at_once = max(PASS_TOKENS // length, 1) if self._method.rowwise else 1
+            works += Work(task, inputs, numbers, length, pooled=True).split(at_once)
         return works
 
     def _tokens(self, texts: Sequence[Text]) -> list[list[int]]:
         """Only a model made for embedding says where its texts are cut off."""
         pooling, plain = self._pooling, [each.text for each in texts if not each.HasField("token_ids")]
-        if not texts or (plain and self._tokenizer is None):
-            raise InvalidRequest(
-                "this model has no tokenizer; give it token ids" if texts else "there is no text to embed"
-            )
+        if not texts:
+            raise InvalidRequest("there is no text to embed")
+        if plain and self._tokenizer is None:
+            raise InvalidRequest("this model has no tokenizer; give it token ids")
         most = min(
             pooling.max_tokens or getattr(self._tokenizer, "model_max_length", self._max_context), self._max_context
         )
@@ -142,90 +131,9 @@ class Tasks:
         if not self._pooling.is_chat:
             texts = [(prompt + text).lower() if self._pooling.lowers else prompt + text for text in texts]
             return list(self._tokenizer(texts, truncation=True, max_length=most)["input_ids"])
-        system = [{"role": "system", "content": prompt}] * bool(prompt)
+        system = [{"role": "system", "content": prompt}] if prompt else []
         chats = [[*system, {"role": "user", "content": text}] for text in ("a", "b", *texts)]
         first, second, *rows = self._tokenizer.apply_chat_template(chats, return_dict=False)
-        end = next(
-            first[at:] for at in range(len(first) + 1) if second[at - len(first) :] == first[at:] or not first[at:]
-        )
+        endings = (first[at:] for at in range(len(first)))
+        end: list[int] = next((each for each in endings if second[-len(each) :] == each), [])
         return [row if len(row) <= most else row[: most - len(end)] + end for row in rows]
-
-
-Outcome = tuple[Task, Sequence[int], Tensors | TensorherdError]
-
-
-class Jobs:
-    """As many batches are in flight as there are stages. One that fails goes again row by row."""
-
-    def __init__(self, method: Method, padding: int) -> None:
-        self._method, self._padding = method, padding
-        self._waiting, self._in_flight = deque[Work](), deque[list[Work]]()
-
-    def add(self, task: Task) -> None:
-        self._waiting.extend(task.works)
-
-    def remove(self, task: Task) -> None:
-        if task.rows_left:
-            task.rows_left, self._waiting = 0, deque(work for work in self._waiting if work.task is not task)
-
-    def reset(self) -> None:
-        while self._in_flight:
-            self._waiting.extendleft(work for work in reversed(self._in_flight.pop()) if work.task.rows_left)
-
-    def next_job(self, stages: int) -> tuple[Job, Tensors] | None:
-        if not self._waiting or len(self._in_flight) >= stages:
-            return None
-        works = [self._waiting.popleft()]
-        for work in list(itertools.islice(self._waiting, LOOK_AHEAD)):
-            if self._joins(works, work):
-                works.append(work)
-                self._waiting.remove(work)
-        self._in_flight.append(works)
-        length = max(work.length for work in works)
-
-        def padded(work: Work, name: str) -> torch.Tensor:
-            filler = self._padding * (name == "input_ids")
-            return torch.nn.functional.pad(work.inputs[name], (0, length - work.length), value=filler)
-
-        return Job(pooled=works[0].pooled), {
-            name: torch.cat([padded(w, name) for w in works]) for name in works[0].inputs
-        }
-
-    def complete(self, job: Job, outputs: Tensors) -> Iterator[Outcome]:
-        """Take the result of the oldest batch in flight."""
-        works = self._in_flight.popleft()
-        if job.passage.HasField("error") and sum(len(work.rows) for work in works) > 1:
-            rows = [replace(row, alone=True) for work in works if work.task.rows_left for row in work.split(1)]
-            self._waiting.extendleft(reversed(rows))
-            return
-        for work, end in zip(works, itertools.accumulate(len(work.rows) for work in works), strict=True):
-            if work.task.rows_left and job.passage.HasField("error"):
-                yield work.task, (), from_message(job.passage.error)
-            elif work.task.rows_left and work.task.is_check and any(each.isnan().any() for each in outputs.values()):
-                yield (
-                    work.task,
-                    (),
-                    TensorherdError("the model's outputs are not finite; check its weights, or its --dtype"),
-                )
-            elif work.task.rows_left:
-                work.task.rows_left -= len(work.rows) or 1
-                own = slice(end - len(work.rows), end) if work.rows else ...
-                yield (
-                    work.task,
-                    work.rows,
-                    {name: each[own] for name, each in outputs.items() if not work.task.is_check},
-                )
-
-    def _joins(self, works: Sequence[Work], work: Work) -> bool:
-        first, everyone = works[0], (*works, work)
-        if (
-            not (self._method.rowwise and first.rows and work.rows and first.pooled == work.pooled)
-            or first.alone
-            or work.alone
-        ):
-            return False
-        size = sum(len(each.rows) for each in everyone) * max(each.length for each in everyone)
-        if first.pooled and self._method.pads:
-            return size <= min(PASS_TOKENS, MOST_PADDING * sum(len(each.rows) * each.length for each in everyone) + 64)
-        forms = ({name: (each.dtype, each.shape[1:]) for name, each in own.inputs.items()} for own in (first, work))
-        return size <= PASS_TOKENS and next(forms) == next(forms)
