@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-long test-triton test-harness lint protos reference bench bench-serving bench-wide bench-http bench-cuda bench-placement bench-store bench-training bench-faults architectures simulate soak
+.PHONY: install demo test test-long test-triton test-harness lint protos reference bench bench-serving bench-wide bench-http bench-cuda bench-placement bench-store bench-training bench-faults architectures simulate soak stored
 .NOTPARALLEL:
 
 install: .venv/installed
@@ -46,6 +46,9 @@ protos: .venv-protos/installed
 
 reference: install
 	$(BIN)/python docs/write_reference.py
+
+stored: install
+	$(BIN)/python -m tests.support.stored
 
 # LLAMA_CPP is a llama.cpp source tree, built as docs/performance.md describes.
 bench: bench-serving bench-wide bench-http bench-placement bench-store bench-training bench-faults

@@ -25,6 +25,7 @@ from tensorherd.wire.certificates import (
 )
 
 SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
+_CARD = "card.tensorherd"
 LIFETIME = datetime.timedelta(days=50 * 365)
 
 
@@ -58,7 +59,7 @@ class Authority:
             x509.ExtendedKeyUsage(uses),
             self._identifier(),
         ]
-        if name == COORDINATOR:
+        if name == _CARD:
             extensions.append(x509.UnrecognizedExtension(PINNED_CA, self._pinned.public_bytes(Encoding.DER)))
             if self._latest != self._pinned:
                 extensions.append(x509.UnrecognizedExtension(RENEWED_CA, self._latest.public_bytes(Encoding.DER)))
@@ -70,9 +71,9 @@ class Authority:
 
     def credentials(self, name: str, seconds: float, hosts: Sequence[str] = ()) -> Credentials:
         """A new key with its certificate, and the chain by which those who trust only the operator's root check it."""
-        key = new_key()
-        certificate = self.issue(name, proven_key(signing_request(key)), seconds, hosts)
-        return Credentials(self.certificate, key, certificate + self.chain)
+        public = proven_key(signing_request(key := new_key()))
+        card = self.issue(_CARD, public, seconds) + self.chain if name == COORDINATOR else b""
+        return Credentials(self.certificate, key, self.issue(name, public, seconds, hosts) + self.chain, card)
 
     def _identifier(self) -> x509.AuthorityKeyIdentifier:
         """Each maker of CAs derives a key's identifier in its own way."""

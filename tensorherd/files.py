@@ -15,6 +15,11 @@ def make_directory(path: Path) -> None:
         raise ConfigError(f"cannot use the directory {path}: {error.strerror}") from None
 
 
+def is_within(path: Path, folder: Path) -> bool:
+    """Wherever the links on the way lead."""
+    return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+
+
 def write_private(path: Path, data: bytes) -> None:
     """Replace `path` at once with a file of mode 0600 that is on the disk when this returns."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")

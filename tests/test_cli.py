@@ -9,7 +9,14 @@ from pathlib import Path
 
 import psutil
 import pytest
+import typer
+from typer.testing import CliRunner
 
+from tensorherd.cli.app import app
+from tensorherd.cli.main import main
+from tensorherd.tokens import Token
+from tensorherd.units import Address
+from tensorherd.wire.server import check_free
 from tests.support.command import TENSORHERD, fails, run, succeeds
 from tests.support.models import SMOL
 from tests.support.processes import is_gone
@@ -60,7 +67,7 @@ def test_tokens_are_created_listed_used_and_revoked(cluster, tmp_path):
 
 def test_the_coordinator_the_agent_and_the_client_do_without_torch():
     modules = (
-        "tensorherd.cli.main, tensorherd.coordinator.daemon, tensorherd.worker.daemon, tensorherd.client.asynchronous"
+        "tensorherd.cli.app, tensorherd.coordinator.daemon, tensorherd.worker.daemon, tensorherd.client.asynchronous"
     )
     script = f"import sys, {modules}; print(sorted({{'torch', 'transformers', 'numba'}} & sys.modules.keys()))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
@@ -91,3 +98,60 @@ def test_a_described_cluster_is_planned_for_with_no_coordinator(tmp_path):
     (tmp_path / "c.yaml").write_text(described.read_text().replace("20 GB/s", "fast"))
     error = fails("plan", SMOL, "--cluster", tmp_path / "c.yaml", env=home)
     assert "c.yaml, line 10: hosts.devices.bandwidth: 'fast' is not a rate" in error
+
+
+def commands(command=None, path=()):
+    command = command or typer.main.get_command(app)
+    yield path, command
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from commands(inner, (*path, name))
+
+
+def test_every_command_and_option_has_help_that_fits_and_every_listing_has_json():
+    found = dict(commands())
+    assert len(found) > 40
+    for path, command in found.items():
+        shown = CliRunner().invoke(app, [*path, "--help"], terminal_width=80)
+        assert (shown.exit_code, bool(command.help)) == (0, True), path
+        assert not re.search(r"\w\.\.\.$", shown.output.partition("Commands:")[2], re.MULTILINE), path
+        assert all(each.help for each in command.params), path
+        if path[-1:] in [("list",), ("status",), ("events",), ("stats",), ("info",), ("doctor",)] or path == ("logs",):
+            assert "--json" in shown.output, path
+
+
+def test_each_mistake_ends_in_a_message_and_a_failing_exit(cluster, tmp_path, monkeypatch, capsys):
+    """Every command that takes an argument is given one that names nothing, and then no cluster."""
+    lost = Token((Address("127.0.0.1", check_free("127.0.0.1", [0])),), bytes(32)).encode()
+    monkeypatch.chdir(tmp_path)
+    extra = {("token", "create"): ["--scope", "root"], ("apply",): ["-f", "no/such"], ("login",): ["no/such"]}
+    starts_nothing = {path: each for path, each in commands() if not hasattr(each, "commands")}
+    for path, command in starts_nothing.items():
+        if path[0] in ("coordinator", "worker", "up", "service"):
+            continue
+        arguments = [each for each in command.params if each.param_type_name == "argument" and each.required]
+        given = ["./no/such"] * len(arguments) + extra.get(path, []) + ["--workdir", "no/such"] * ("submit" in path)
+        for token in (lost, *[cluster.token] * bool(given)):
+            monkeypatch.setenv("TENSORHERD_TOKEN", token)
+            monkeypatch.setattr(sys, "argv", ["tensorherd", *path, *given])
+            with pytest.raises(SystemExit) as ended:
+                main()
+            assert str(ended.value.code).startswith("error: ") or "failure" in capsys.readouterr().out, path
+
+
+def test_the_shell_completes_commands_choices_and_the_clusters_own_names(cluster):
+    def completed(line):
+        asking = {"_TENSORHERD_COMPLETE": "complete_bash", "COMP_WORDS": line, "COMP_CWORD": str(line.count(" "))}
+        return succeeds(token=cluster.token, env=asking).split()
+
+    assert completed("tensorherd doc") == ["doctor"]
+    assert completed("tensorherd deploy m --quantize in") == ["int8", "int4"]
+    assert completed("tensorherd node drain w") == ["worker-1", "worker-2", "worker-3"]
+
+
+@pytest.mark.parametrize("arguments", [("status", "--watch"), ("events", "--follow")])
+def test_ctrl_c_ends_a_command_quietly(cluster, arguments):
+    environment, piped = os.environ | {"TENSORHERD_TOKEN": cluster.token}, subprocess.PIPE
+    with subprocess.Popen([TENSORHERD, *arguments], env=environment, stdout=piped, stderr=piped) as command:
+        command.stdout.readline()
+        command.send_signal(signal.SIGINT)
+        assert (command.communicate(timeout=10)[1].strip(), command.returncode) == (b"", 130)

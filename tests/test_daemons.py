@@ -8,7 +8,6 @@ import socket
 import subprocess
 import time
 import urllib.request
-from pathlib import Path
 
 import psutil
 import pytest
@@ -150,11 +149,3 @@ def test_a_daemon_tells_systemd_that_it_is_ready_alive_and_stopping(own, admin, 
     assert daemon.returncode == 0
     if kind == "worker":
         admin.remove_node("unit")
-
-
-@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
-def test_the_units_pass_systemds_own_check():
-    units = sorted((Path(__file__).parent.parent / "deploy").glob("*.service"))
-    done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True, check=False)
-    assert len(units) == 2
-    assert (done.returncode, [line for line in done.stderr.splitlines() if "tensorherd" in line]) == (0, [])

@@ -25,6 +25,7 @@ from hypothesis import strategies as st
 from tensorherd import (
     AlreadyExists,
     AsyncClient,
+    BadData,
     Client,
     DoesNotFit,
     InvalidRequest,
@@ -43,6 +44,7 @@ from tensorherd.training import JobSpec
 from tensorherd.v1.job_pb2 import JobRecord
 from tensorherd.wire.server import check_free
 from tensorherd.worker.jobs import logs
+from tensorherd.worker.jobs.folders import extract
 from tests.support.cases import mostly_long
 from tests.support.command import fails, run, succeeds
 from tests.support.faults import says
@@ -520,3 +522,19 @@ def test_the_async_client_submits_a_job_and_waits_for_it(cluster, tmp_path):
 
     status = asyncio.run(calls())
     assert (status.state, dict(status.exit_codes)) == ("failed", {0: 3})
+
+
+@pytest.mark.parametrize(
+    "members",
+    [[("../out", "")], [("/abs", "")], [("a", ".."), ("a/out", "x")], [("a", "b/.."), ("b", ".")], [("a", "/")]],
+)
+def test_an_archive_writes_and_links_nothing_outside_its_folder(tmp_path, members):
+    with tarfile.open(tmp_path / "tar", "w") as archive:
+        for name, link in members:
+            entry = tarfile.TarInfo(name.replace("/abs", str(tmp_path / "abs")))
+            entry.type, entry.linkname = tarfile.SYMTYPE if link else tarfile.REGTYPE, link
+            archive.addfile(entry)
+    (tmp_path / "work").mkdir()
+    with tarfile.open(tmp_path / "tar") as archive, pytest.raises(BadData, match="outside the job's folder"):
+        extract(archive, tmp_path / "work")
+    assert {each.name for each in tmp_path.iterdir()} == {"tar", "work"}

@@ -126,8 +126,10 @@ def test_a_ca_that_cannot_serve_is_refused_with_the_cause(tmp_path):
 def test_a_renewal_counts_only_for_the_pinned_key():
     ours, theirs = Authority.create(), Authority.create()
     forged = Authority(ours.pinned, theirs.key, theirs.pinned).credentials(certificates.COORDINATOR, 60)
-    leaf = ssl.PEM_cert_to_DER_cert(forged.certificate.decode().removesuffix(theirs.pinned.decode()))
+    leaf = ssl.PEM_cert_to_DER_cert(forged.card.decode().removesuffix(theirs.pinned.decode()))
     assert certificates.pinned_authority(leaf, ours.pin) is None
+    own = ssl.PEM_cert_to_DER_cert(ours.credentials(certificates.COORDINATOR, 60).card.decode())
+    assert certificates.pinned_authority(own, ours.pin) == ours.certificate
 
 
 def test_a_clock_that_is_days_off_is_named_as_the_cause():

@@ -15,6 +15,8 @@ from tensorherd.v1.diagnosis_pb2 import HostReport, Reached, ReachRequest
 from tensorherd.wire.server import bind_free
 
 OPEN_SECONDS = 30
+ROOMY_PORTS = 8
+"""A shorter range has none to spare."""
 
 
 class Checkup:
@@ -24,13 +26,17 @@ class Checkup:
         self._closing: asyncio.TimerHandle | None = None
 
     async def report(self) -> HostReport:
-        """A firewall may let the agent's port through and no shard's, so the far end of each range is opened."""
+        """A firewall may let the agent's port through and no shard's, so a port in each range is opened.
+
+        It is from the middle, since shards take the first that are free and jobs the last.
+        """
         settings = self._settings
         report = await in_thread(lambda: examine(settings.dir, computes=settings.computes))
         self.close()
-        for ports in (settings.port_range, *[MEMBER_PORTS] * ("jobs" in settings.role)):
+        ranges = (settings.port_range, *[MEMBER_PORTS] * ("jobs" in settings.role))
+        for ports in (each for each in ranges if len(each) >= ROOMY_PORTS or not each[0]):
             with contextlib.suppress(ConfigError):
-                self._spares.append(spare := bind_free(settings.listen.host, ports[::-1]))
+                self._spares.append(spare := bind_free(settings.listen.host, ports[len(ports) // 2 :]))
                 named = f"{ports[0]}-{ports[-1]}" if ports[0] else "1024-65535"
                 report.spare_ports.add(port=spare.getsockname()[1], range=named)
         self._closing = asyncio.get_running_loop().call_later(OPEN_SECONDS, self.close)

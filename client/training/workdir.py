@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 from tensorherd.errors import InvalidRequest, NotFound
+from tensorherd.files import is_within
 from tensorherd.units import format_size
 
 MAX_BYTES, MAX_FILES = 2**28, 50_000
@@ -31,13 +32,14 @@ def pack(given: str | None) -> bytes:
     try:
         with tarfile.open(fileobj=written, mode="w") as archive:
             for path in paths:
-                archive.add(
-                    path,
-                    str(path.relative_to(folder)),
-                    recursive=False,
-                    filter=lambda entry: tarfile.data_filter(entry, str(folder)) and entry,
-                )
-    except (OSError, tarfile.FilterError) as error:
+                if path.is_symlink() and (path.readlink().is_absolute() or not is_within(path, folder)):
+                    raise InvalidRequest(
+                        f"{folder} cannot be sent: the link {path.relative_to(folder)} leads outside it"
+                    )
+                if not (path.is_symlink() or path.is_file() or path.is_dir()):
+                    raise InvalidRequest(f"{folder} cannot be sent: {path.relative_to(folder)} is a special file")
+                archive.add(path, str(path.relative_to(folder)), recursive=False)
+    except OSError as error:
         raise InvalidRequest(f"{folder} cannot be sent: {error}") from None
     return written.getvalue()
 

@@ -65,7 +65,7 @@ class HostReport(_message.Message):
     def graphics(self) -> Global___Graphics: ...
     @_builtins.property
     def spare_ports(self) -> _containers.RepeatedCompositeFieldContainer[Global___SparePort]:
-        """The last free port of each range that it may listen on. They accept connections for a short while."""
+        """A free port of each range that it may listen on. They accept connections for a short while."""
 
     def __init__(
         self,

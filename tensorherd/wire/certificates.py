@@ -19,9 +19,9 @@ from tensorherd.errors import InvalidRequest
 COORDINATOR = "coordinator.tensorherd"
 """The name that callers verify, which only coordinators' certificates carry."""
 
-# gRPC cannot skip verification, and Python 3.11 shows only a server's leaf. So the leaf carries the CA, for a
-# newcomer to check against the pin in its token, and the CA's latest certificate if it has been renewed since. The
-# arc 2.25 takes any UUID without registration.
+# gRPC cannot skip verification, and Python 3.11 shows only a server's leaf. So a caller that asks for no name is shown
+# a card: a leaf that carries the CA, to check against the pin in its token, and the CA's latest certificate if it has
+# been renewed since. The arc 2.25 takes any UUID without registration. Go cannot parse one, so only the card has them.
 PINNED_CA = x509.ObjectIdentifier("2.25.215378196470836318592447123078105461203")
 RENEWED_CA = x509.ObjectIdentifier("2.25.215378196470836318592447123078105461203.1")
 CLOCK_SKEW = datetime.timedelta(days=1)
@@ -41,6 +41,8 @@ class Credentials:
     authority: bytes
     key: bytes
     certificate: bytes
+    card: bytes = b""
+    """A coordinator's second certificate for the same key."""
 
     @property
     def renew_at(self) -> float:
@@ -99,7 +101,7 @@ def key_id(key: ec.EllipticCurvePublicKey) -> str:
 
 
 def pinned_authority(leaf: bytes, pin: bytes) -> bytes | None:
-    """The CA that a coordinator's certificate (DER) carries, if it is the one pinned or has the same key."""
+    """The CA that a coordinator's card (DER) carries, if it is the one pinned or has the same key."""
     try:
         carried = {each.oid: each.value for each in x509.load_der_x509_certificate(leaf).extensions}
         pinned, latest = (

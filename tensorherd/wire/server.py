@@ -74,14 +74,15 @@ class _Guarded(grpc.aio.ServerInterceptor):
         path, handler = handler_call_details.method, await continuation(handler_call_details)
         if path.startswith(f"/{health.SERVICE_NAME}/") and handler:
             return handler
-        # An unknown method is guarded too, or strangers could tell which ones exist.
+        # Whoever may list the methods may learn that one is missing. grpcurl first asks for a newer reflection.
+        guarded_as = path if handler else f"/{REFLECTION}/"
         handler = handler or grpc.stream_stream_rpc_method_handler(_unimplemented)
         shape = next(shape for shape in _SHAPES if getattr(handler, shape))
         behaviour = getattr(handler, shape)
 
         async def guarded(request: Any, context: Context) -> Any:
             async with _reporting(path, context):
-                check = self._guard(call := Call.of(context, path))
+                check = self._guard(call := Call.of(context, guarded_as))
                 check()
                 check_protocol(call.user_agent, self._daemon)
                 if self.greeting:
@@ -177,8 +178,9 @@ class Server:
         await self.grpc.stop(0 if at_once else self._settings.stop_timeout)
 
     def _configuration(self) -> grpc.ServerCertificateConfiguration:
-        pair = (self._served.key, self._served.certificate)
-        return grpc.ssl_server_certificate_configuration([pair], self._served.authority if self._mutual else None)
+        """gRPC shows the certificate with the name that a caller asks for, or else the first."""
+        pairs = [(self._served.key, each) for each in (self._served.card, self._served.certificate) if each]
+        return grpc.ssl_server_certificate_configuration(pairs, self._served.authority if self._mutual else None)
 
     def _renewed(self) -> Any:
         """gRPC asks before each handshake; None keeps what it has."""

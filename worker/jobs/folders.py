@@ -8,7 +8,8 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
-from tensorherd.errors import ConfigError
+from tensorherd.errors import BadData, ConfigError
+from tensorherd.files import is_within
 from tensorherd.settings import WorkerSettings
 from tensorherd.training import ARCHIVE
 from tensorherd.weights.source import Source, read_parts
@@ -43,7 +44,28 @@ def unpack(settings: WorkerSettings, job_id: str, files: Source, running: Collec
         archive.writelines(read_parts(files, [ARCHIVE]))
         archive.seek(0)
         with tarfile.open(fileobj=archive, mode="r:") as opened:
-            opened.extractall(fresh, filter="data")
+            extract(opened, fresh)
     for path in (*fresh.rglob("*"), fresh) if user else ():
         os.lchown(path, user.pw_uid, user.pw_gid)  # type: ignore[union-attr]
     fresh.rename(folder / "work")
+
+
+def extract(archive: tarfile.TarFile, folder: Path) -> None:
+    """tarfile's own filters came with Python 3.11.4, and Debian 12 has 3.11.2.
+
+    Links are made last, so nothing is written through one.
+    """
+    members = sorted(archive, key=tarfile.TarInfo.issym)
+    for member in members:
+        if not is_within((path := folder / member.name).parent, folder) or not is_within(path, folder):
+            raise BadData(f"{member.name[:200]!r} lies outside the job's folder")
+        (path if member.isdir() else path.parent).mkdir(parents=True, exist_ok=True)
+        if member.issym():
+            path.symlink_to(member.linkname)
+        elif source := archive.extractfile(member):
+            with path.open("wb") as file:
+                shutil.copyfileobj(source, file)
+            path.chmod(member.mode & 0o755 | 0o600)
+            os.utime(path, (member.mtime, member.mtime))
+    if outward := [each.name for each in members if not is_within(folder / each.name, folder)]:
+        raise BadData(f"the link {outward[0][:200]!r} leads outside the job's folder")

@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import sys
-import tarfile
 from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 
@@ -83,7 +82,9 @@ class Launcher:
                 run.report.lost = True
             else:
                 await self._run(key, run, JobSpec.from_struct(run.assignment.spec))
-        except (TensorherdError, OSError, tarfile.TarError) as error:
+        except Exception as error:  # A task that ended would be started again at once.
+            if not isinstance(error, TensorherdError | OSError):
+                log.exception("a job could not be run")
             run.report.error = str(error)[:1000]
         self._changed()
         await asyncio.Event().wait()

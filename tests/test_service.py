@@ -1,0 +1,114 @@
+"""`service install`."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from tensorherd import ConfigError
+from tensorherd.cli.app import app
+from tensorherd.settings import WorkerSettings
+from tensorherd.tokens import Token
+from tensorherd.units import Address
+from tests.support.systemd import Machine, systemd_can_boot
+from tests.support.waiting import wait_for
+
+TOKEN = Token((Address("a.example", 7450),), bytes(32)).encode()
+needs_systemd = pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
+
+
+def install(root, *arguments):
+    """As root, who can read this installation wherever it is."""
+    options = ["--root", str(root), *["--run-as", "root"] * ("--user" not in arguments)]
+    done = CliRunner().invoke(app, ["service", "install", *map(str, arguments), *options], catch_exceptions=False)
+    assert done.exit_code == 0, done.output
+
+
+@needs_systemd
+def test_the_shipped_and_the_written_units_pass_systemds_own_check(tmp_path):
+    for scope in ("--system", "--user"):
+        install(tmp_path, "coordinator", scope)
+        install(tmp_path, "worker", scope, "--join", TOKEN, "--dir", '/srv/100% "odd" $place')
+    shipped, written = (sorted(each.rglob("*.service")) for each in (Path(__file__).parent.parent / "deploy", tmp_path))
+    assert (len(shipped), len(written)) == (2, 4)
+    for units in (shipped, written[:2], written[2:]):
+        done = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True, check=False)
+        assert (done.returncode, [line for line in done.stderr.splitlines() if "tensorherd" in line]) == (0, [])
+    assert all(f'ExecStart="{sys.executable}"' in each.read_text() for each in written)
+
+
+def test_settings_add_up_stay_as_typed_and_keep_the_token_apart(tmp_path, monkeypatch):
+    folder, unit = tmp_path / "etc/tensorherd", tmp_path / "etc/systemd/system/tensorherd-worker.service"
+    monkeypatch.chdir("/usr")
+    install(tmp_path, "worker", "--join", TOKEN, "--name", "007", "--zone", "no", "--share", "share")
+    (config := folder / "worker.yaml").write_text(edited := config.read_text() + "# Mine.\nthreads: 3\n")
+    install(tmp_path, "worker")
+    assert config.read_text() == edited
+    install(tmp_path, "worker", "--memory", "2 GB")
+    settings = WorkerSettings.load({}, config, {})
+    assert (settings.name, settings.zone, settings.share) == ("007", "no", Path("/usr/share"))
+    assert (settings.threads, settings.memory) == (3, {"*": 2 * 10**9})
+    assert (folder / "worker.yaml.old").read_text() == edited
+    assert [each.name for each in tmp_path.rglob("*") if each.is_file() and TOKEN in each.read_text()] == ["join.token"]
+    assert (folder / "join.token").stat().st_mode & 0o777 == 0o600
+    assert "User=root" in unit.read_text()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["worker"], "give --join"),
+        (["worker", "--join", TOKEN, "--memory", "lots"], "--memory: memory: 'lots' is not a size"),
+        (["worker", "--join", TOKEN, "--share", "/tmp/models"], "would not see /tmp/models"),
+        (["worker", "--join", TOKEN, "--dir", "/srv/a\nExecStartPre=/bin/false"], "cannot hold"),
+        (["worker", "--user", "--join", TOKEN, "--role", "jobs", "--job-user", "x", "--job-dir", "/srv"], "as root"),
+    ],
+)
+def test_a_mistake_is_named_and_nothing_is_written(tmp_path, arguments, cause):
+    with pytest.raises(ConfigError, match=cause):
+        install(tmp_path, *arguments)
+    assert not any(tmp_path.iterdir())
+
+
+@pytest.mark.long
+@pytest.mark.namespaces
+@pytest.mark.timeout(900)
+@pytest.mark.skipif(not systemd_can_boot(), reason="needs systemd, cgroup v2 and the system's Python")
+def test_under_a_real_systemd_a_model_and_jobs_run_and_a_killed_daemon_returns(tmp_path, share):
+    def status():
+        return json.loads(machine.run("tensorherd status --json").stdout or "{}")
+
+    def has_measured():
+        return any(node["devices"] and node["state"] == "available" for node in status().get("nodes", ()))
+
+    generate = """/opt/tensorherd/bin/python -c '
+from tensorherd import Client
+print(len(Client().model("llama").generate([5, 6], max_tokens=4, ignore_eos=True).token_ids))'"""
+    job = "mkdir -p /home/admin/job; cd /home/admin/job; tensorherd job submit --wait -- id -un"
+    with Machine(tmp_path, share) as machine:
+        machine.succeeds("""mkdir -m 700 /home/admin; cd /home/admin
+            openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=lab -keyout ca.key -out ca.pem
+            tensorherd service install coordinator --ca-certificate ca.pem --ca-key ca.key
+            tensorherd ca | cmp - ca.pem
+            rm ca.key
+            tensorherd service install worker --join /var/lib/tensorherd-coordinator/join.token --name a \\
+                --share /opt/models --role serve,store,jobs
+            rm /etc/tensorherd/join.token""")
+        wait_for(has_measured, 200)
+        machine.succeeds("tensorherd deploy share:llama; tensorherd doctor")
+        assert machine.succeeds(generate) == "4\n"
+        assert "[0] tensorherd-worker" in machine.succeeds(job)
+
+        machine.succeeds("systemctl kill --signal KILL tensorherd-coordinator tensorherd-worker")
+        wait_for(lambda: machine.run(generate).stdout == "4\n", 200)
+
+        machine.succeeds("tensorherd service install worker --run-as root --job-user nobody --job-dir /var/jobs")
+        wait_for(has_measured, 200)
+        assert "[0] nobody" in machine.succeeds(job)
+        assert "the port is in use" in machine.run("tensorherd service install worker --listen 127.0.0.1:7450").stderr
+        machine.succeeds("tensorherd service uninstall worker; test -f /var/lib/tensorherd-worker/identity.json")
+        assert machine.run("systemctl is-active tensorherd-worker").returncode
