@@ -11,6 +11,7 @@ from tensorherd.client.deploying import Deploying
 from tensorherd.client.requests import as_path
 from tensorherd.client.training.jobs import Jobs
 from tensorherd.errors import InvalidRequest, NotFound, TensorherdError
+from tensorherd.files import expanded
 from tensorherd.specs import DeploymentSpec
 from tensorherd.states import DeploymentState
 from tensorherd.training import Declaration, JobSpec
@@ -28,10 +29,11 @@ def read_declaration(file: Path) -> tuple[list[DeploymentSpec], list[JobSpec]]:
         if alone
         else Declaration.parse(values, origins)
     )
-    jobs = [
-        each.model_copy(update={"workdir": str(file.absolute().parent / Path(each.workdir or ".").expanduser())})
-        for each in declared.jobs
-    ]
+    try:
+        folders = [file.absolute().parent / expanded(each.workdir or ".") for each in declared.jobs]
+    except ValueError as error:
+        raise InvalidRequest(f"{file}: workdir: {error}") from None
+    jobs = [each.model_copy(update={"workdir": str(at)}) for each, at in zip(declared.jobs, folders, strict=True)]
     specs = sorted(
         declared.deployments,
         key=lambda spec: not (spec.named_nodes or spec.zones or spec.labels or spec.require_device),

@@ -37,6 +37,9 @@ class Cut(NamedTuple):
     @classmethod
     def _of_mapping(cls, given: Mapping[Any, Any]) -> "Cut":
         keys = {str(key).lower(): value for key, value in given.items()}
+        if len(keys) < len(given):
+            raise ValueError("a key of a shard appears twice")
+        keys = {key: value for key, value in keys.items() if value is not None}
         if (
             "layers" not in keys
             or keys.keys() - {"layers", "node", "nodes", "device"}

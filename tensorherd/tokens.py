@@ -12,12 +12,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from tensorherd.errors import Unauthenticated
-from tensorherd.files import read_text, write_private
+from tensorherd.files import expanded, read_text, write_private
 from tensorherd.units import Address
 
 PREFIX = "th1_"
 MAX_LENGTH, MAX_ADDRESSES = 8192, 20
+MAX_FILE_BYTES = 4 * MAX_LENGTH
 _PIN_BYTES, _SECRET_BYTES, _CHECK_BYTES = 32, 24, 4
+_RUN = r"[\w-]{40}"
+"""Enough of a token to hold its secret, and more than most names in a path."""
 
 
 @dataclass(frozen=True)
@@ -70,13 +73,22 @@ class Token:
         if text.startswith(PREFIX):
             return cls.parse(text)
         try:
-            return cls.parse(read_text(Path(text).expanduser(), MAX_LENGTH * 4))
-        except (OSError, ValueError, RuntimeError) as error:
-            # The text may be a mangled secret, so it is not repeated.
-            cause = error.strerror if isinstance(error, OSError) else "it does not hold plain text"
-            raise Unauthenticated(
-                f"that is neither a token, which starts with {PREFIX}, nor a file with one ({cause})"
-            ) from None
+            lines = read_text(expanded(text), MAX_FILE_BYTES).splitlines()
+        except (OSError, ValueError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            # Any other text may be a mangled secret, so it is not repeated.
+            if text and (os.path.lexists(text) or (re.search(r"[./]", text) and not re.search(_RUN, text))):
+                raise Unauthenticated(redacted(f"cannot read the token file {text[:300]}: {cause}")) from None
+            raise Unauthenticated(f"that is neither a token, which starts with {PREFIX}, nor a file with one") from None
+        written = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
+        if not written:
+            raise Unauthenticated(f"the token file {text} is empty")
+        if len(written) > 1:
+            raise Unauthenticated(f"{text}, line {written[1][0]}: a token file holds one token, on one line")
+        try:
+            return cls.parse(written[0][1])
+        except Unauthenticated as error:
+            raise Unauthenticated(f"{text}, line {written[0][0]}: {error}") from None
 
     @classmethod
     def find(cls, given: str | os.PathLike[str] | None) -> "Token":
@@ -89,6 +101,11 @@ class Token:
 
     def save(self, path: Path) -> None:
         write_private(path, f"{self.encode()}\n".encode())
+
+
+def redacted(message: str) -> str:
+    """For a message that quotes what a user wrote, where a token may have been pasted by mistake."""
+    return re.sub(PREFIX + r"[\w-]{8,}", PREFIX + "...", message, flags=re.IGNORECASE)
 
 
 def login_path() -> Path:

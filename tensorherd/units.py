@@ -23,7 +23,7 @@ def parse_size(text: str) -> int:
     """Bytes. `GB` is decimal; `GiB` and a bare `G` are binary, as in systemd and Docker."""
     match = re.fullmatch(_NUMBER + r"(?:([kmgt])(i?b?)|b?)", text.strip().lower())
     if not match:
-        raise ValueError(f"{text!r} is not a size such as 2GiB, 2 GB or 512m")
+        raise ValueError(f"{text[:80]!r} is not a size such as 2GiB, 2 GB or 512m")
     number, prefix, suffix = match.groups("")
     base: int = 1000 if suffix == "b" else 1024
     return round(float(number) * int(base ** _POWERS[prefix]))
@@ -32,11 +32,12 @@ def parse_size(text: str) -> int:
 def parse_duration(text: str) -> float:
     """Seconds, which is also what a bare number means."""
     plain = text.strip().lower()
-    parts = re.findall(_NUMBER + r"([a-z]+)", plain)
     if re.fullmatch(_NUMBER, plain):
         return float(plain)
-    if not re.fullmatch(rf"(?:{_NUMBER}[a-z]+\s*)+", plain) or any(unit not in _SECONDS for _, unit in parts):
-        raise ValueError(f"{text!r} is not a duration such as 500ms, 30s or 1h30m")
+    sound = re.fullmatch(rf"(?:{_NUMBER}[a-z]+\s*){{1,16}}", plain)
+    parts = re.findall(_NUMBER + r"([a-z]+)", plain) if sound else []
+    if not parts or any(unit not in _SECONDS for _, unit in parts):
+        raise ValueError(f"{text[:80]!r} is not a duration such as 500ms, 30s or 1h30m")
     return sum(float(number) * _SECONDS[unit] for number, unit in parts)
 
 
@@ -47,13 +48,13 @@ def parse_rate(text: str) -> float:
     try:
         return parse_size(text.strip().lower().removesuffix("/s"))
     except ValueError:
-        raise ValueError(f"{text!r} is not a rate such as 1 Gbit/s or 20 GB/s") from None
+        raise ValueError(f"{text[:80]!r} is not a rate such as 1 Gbit/s or 20 GB/s") from None
 
 
 def parse_flops(text: str) -> float:
     if match := re.fullmatch(_NUMBER + r"(e\+?\d{1,2})?([kmgt]?) ?(?:flops?(?:/s)?)?", text.strip().lower()):
         return float(match[1] + (match[2] or "")) * int(1000 ** _POWERS[match[3]])
-    raise ValueError(f"{text!r} is not a speed such as 90 GFLOP/s or 35 TFLOPS")
+    raise ValueError(f"{text[:80]!r} is not a speed such as 90 GFLOP/s or 35 TFLOPS")
 
 
 def format_rate(bytes_a_second: float) -> str:
@@ -80,9 +81,11 @@ class Address(NamedTuple):
         text = text.strip()
         if text.count(":") > 1 and "[" not in text:
             text = f"[{text}]"
-        match = re.fullmatch(r"(?:\[([0-9a-fA-F:.]+)\]|([\w.-]{0,253}))(?::(\d{1,5}))?", text, re.ASCII)
+        match = re.fullmatch(
+            r"(?:\[(?=[^\]]*[:.])([0-9a-fA-F:.]{2,45})\]|([\w.-]{0,253}))(?::(\d{1,5}))?", text, re.ASCII
+        )
         if not text or not match or int(match[3] or 0) > 65535 or (not match[3] and text.isdigit()):
-            raise ValueError(f"{text!r} is not an address such as 10.0.0.5:7450")
+            raise ValueError(f"{text[:80]!r} is not an address such as 10.0.0.5:7450")
         return cls(match[1] or match[2] or "0.0.0.0", int(match[3]) if match[3] else None)
 
     @property
