@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from tensorherd.coordinator.http import openai_requests as openai
-from tensorherd.coordinator.http.bodies import Body
+from tensorherd.coordinator.http.bodies import Body, Listed
 from tensorherd.coordinator.http.openai_requests import Unread
+from tensorherd.jsontext import MAX_TOOLS
 from tensorherd.v1.inference_pb2 import GenerateRequest
 
 
@@ -50,7 +51,7 @@ class ToolUse(Block):
 class ToolResult(Block):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: str | list[Annotated[Text | Image, Field(discriminator="type")]] = ""
+    content: str | Listed[Annotated[Text | Image, Field(discriminator="type")]] = ""
     is_error: bool = False
 
 
@@ -66,7 +67,7 @@ def _blocks(content: Any) -> list[Any]:
 
 class Turn(Body):
     role: Literal["user", "assistant", "system"]
-    content: str | list[Annotated[Text | Image | ToolUse | ToolResult | Thought, Field(discriminator="type")]]
+    content: str | Listed[Annotated[Text | Image | ToolUse | ToolResult | Thought, Field(discriminator="type")]]
 
     def messages(self) -> Iterator[openai.Message]:
         own = openai.Message(role=self.role, content=[])
@@ -134,14 +135,14 @@ class Edit(Body):
 
 
 class ContextManagement(Body):
-    edits: list[Edit] = Field(default_factory=list)
+    edits: Listed[Edit] = Field(default_factory=list)
 
 
 class Counting(Body):
     model: str
-    messages: list[Turn] = Field(min_length=1)
-    system: str | list[Text] = ""
-    tools: list[Tool] = Field(default_factory=list, max_length=512)
+    messages: Listed[Turn] = Field(min_length=1)
+    system: str | Listed[Text] = ""
+    tools: Listed[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: ToolChoice = Field(default_factory=ToolChoice)
     thinking: Thinking | None = None
     context_management: ContextManagement | None = None
@@ -175,7 +176,7 @@ class Counting(Body):
 
 class Messaging(Counting):
     max_tokens: int
-    stop_sequences: list[str] = Field(default_factory=list)
+    stop_sequences: Listed[str] = Field(default_factory=list)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = Field(None, ge=0)

@@ -2,22 +2,30 @@
 
 import asyncio
 import codecs
+import functools
+import itertools
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pydantic_core
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
 from tensorherd.errors import InvalidRequest, Overloaded
+from tensorherd.jsontext import count_values
 from tensorherd.units import format_size
 
 MAX_BODY_BYTES, MAX_HELD_BYTES, MAX_VALUES = 2**25, 2**28, 2**19
 """Of one body; of all that are being read or answered; and the commas and brackets in one."""
+MAX_OBJECTS = 2**15
+"""Messages, their parts, tools and the like, each of which costs the loop some microseconds."""
 READ_SECONDS = 60
-_HALF_PAIR = re.compile(rb"(\\\\|\\ud[89ab]\w\w\\ud[c-f]\w\w)|\\ud[89ab]\w\w", re.IGNORECASE)
-"""What JavaScript leaves of an emoji when it cuts a string. A backslash or a whole pair is captured, and stays."""
+_HALF_PAIR = re.compile(rb"\\ud(?:[89ab]\w\w(?!\\ud[c-f])|(?<!\\ud[89ab]\w\w\\ud)[c-f]\w\w)", re.IGNORECASE)
+"""What JavaScript leaves of an emoji when it cuts a string."""
+T = TypeVar("T")
+Listed = Annotated[list[T], Field(fail_fast=True)]
+"""Only one mistake is reported, and collecting them all can take gigabytes."""
 
 
 class BadParameter(InvalidRequest):
@@ -37,8 +45,20 @@ class Body(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _without_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+    def _worth_checking(cls, given: Any, info: ValidationInfo) -> Any:
+        """Without the nulls, and with no unknown key but the first."""
+        if info.context and next(info.context) > MAX_OBJECTS:
+            raise TooLarge(f"a body holds at most {MAX_OBJECTS} messages, parts and tools")
+        if not isinstance(given, dict):
+            return given
+        present, known = {key: value for key, value in given.items() if value is not None}, cls._keys()
+        stray = next((key for key in present if key not in known), None)
+        return present if stray is None else {key: present[key] for key in present if key in known or key == stray}
+
+    @classmethod
+    @functools.cache
+    def _keys(cls) -> set[str]:
+        return {field.alias or name for name, field in cls.model_fields.items()}
 
 
 B = TypeVar("B", bound=Body)
@@ -71,13 +91,13 @@ class Bodies:
 
 
 def parse(data: bytes | bytearray, kind: type[B]) -> B:
-    if sum(map(data.count, b",[{")) > MAX_VALUES:
+    if count_values(data) > MAX_VALUES:
         raise TooLarge(f"a body holds at most {MAX_VALUES} commas and brackets")
-    data = _HALF_PAIR.sub(lambda found: found[1] or rb"\ufffd", data) if re.search(rb"\\u[dD][89abAB]", data) else data
+    if re.search(rb"\\u[dD][89a-fA-F]", data):  # Once backslashes are spelled another way, each one begins an escape.
+        data = _HALF_PAIR.sub(rb"\\ufffd", data.replace(rb"\\", rb"\u005c"), count=MAX_OBJECTS)
     try:
-        return kind.model_validate(
-            given := pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
-        )
+        given = pydantic_core.from_json(data.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False)
+        return kind.model_validate(given, context=itertools.count())
     except ValidationError as invalid:
         problem = max(invalid.errors(include_input=False)[:100], key=lambda each: len(each["loc"]))
         unknown = problem["type"] == "extra_forbidden"

@@ -3,10 +3,12 @@
 import json
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from tensorherd.coordinator.http.bodies import BadParameter, Body
+from tensorherd.coordinator.http.bodies import BadParameter, Body, Listed
 from tensorherd.images import from_data_url
+from tensorherd.jsontext import MAX_TOOLS
+from tensorherd.sampling import MAX_BIASES
 from tensorherd.v1 import inference_pb2 as wire
 
 MAX_CHOICES, MAX_INPUTS = 128, 2048
@@ -14,8 +16,8 @@ Unread = Any
 """It cannot change an answer."""
 Texts = (
     str
-    | Annotated[list[int], Field(min_length=1)]
-    | Annotated[list[str] | list[list[int]], Field(min_length=1, max_length=MAX_INPUTS)]
+    | Annotated[Listed[int], Field(min_length=1)]
+    | Annotated[Listed[str] | Listed[Listed[int]], Field(min_length=1, max_length=MAX_INPUTS)]
 )
 _SAMPLING = {
     "temperature",
@@ -69,7 +71,7 @@ class Generating(Body):
     max_tokens: int | None = None
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     seed: int | None = Field(None, ge=-(2**63), lt=2**63)
-    stop: str | list[str] = Field(default_factory=list)
+    stop: str | Listed[str] = Field(default_factory=list)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = Field(None, ge=-1)
@@ -90,6 +92,14 @@ class Generating(Body):
     store: Unread = None
     prompt_cache_retention: Unread = None
     prompt_cache_options: Unread = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _is_short(cls, given: Any) -> Any:
+        """pydantic counts a mapping only after it has checked every item."""
+        if isinstance(given, dict) and len(given) > MAX_BIASES:
+            raise ValueError(f"it takes up to {MAX_BIASES} values")
+        return given
 
     def request(self, choice: int, sampling: dict[str, Any], **prompt: Any) -> wire.GenerateRequest:
         seed = None if self.seed is None else (self.seed + choice + 2**63) % 2**64 - 2**63
@@ -168,9 +178,9 @@ class ToolCall(Body):
 
 class Message(Body):
     role: str
-    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
+    content: str | Listed[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
     name: str = ""
-    tool_calls: list[ToolCall] = Field(default_factory=list)
+    tool_calls: Listed[ToolCall] = Field(default_factory=list)
     tool_call_id: str = ""
     reasoning_content: str = ""
     reasoning: str = ""
@@ -215,18 +225,18 @@ class Chosen(Body):
 
 
 class Chatting(Generating):
-    messages: list[Message] = Field(min_length=1)
+    messages: Listed[Message] = Field(min_length=1)
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: int = 0
-    tools: list[Tool] = Field(default_factory=list, max_length=512)
+    tools: Listed[Tool] = Field(default_factory=list, max_length=MAX_TOOLS)
     tool_choice: Literal["auto", "none", "required"] | Chosen = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str = ""
     continue_final_message: bool = False
     add_generation_prompt: bool | None = None
-    modalities: list[Literal["text"]] | None = None
+    modalities: Listed[Literal["text"]] | None = None
     prediction: Unread = None
 
     def one(self, choice: int) -> wire.GenerateRequest:

@@ -36,7 +36,8 @@ class Chunk:
             raise BadData("a chunk has no header of a known format")
         self.packed = packed
         self.digest, coding, self._width, self.size = _FIELDS.unpack_from(packed, _CHECKED_FROM)
-        if coding >= len(_CODINGS) or self._width not in (1, 2, 4, 8) or self.size > CHUNK_BYTES:
+        sized = self._width in (1, 2, 4, 8) and self.size <= CHUNK_BYTES and not self.size % self._width
+        if coding >= len(_CODINGS) or not sized:
             raise BadData("a chunk's header is damaged")
         self._coding = _CODINGS[coding]
 

@@ -17,14 +17,19 @@ from tensorherd.store.homes import PARTITIONS
 from tensorherd.store.keys import PREFIX_BYTES, Prefixes, place_key
 from tensorherd.v1 import store_pb2
 from tensorherd.v1.store_pb2 import Entry
-from tensorherd.weights.checkpoint import SIDE_FILES
+from tensorherd.weights.checkpoint import MAX_FILE_BYTES, SIDE_FILES
 from tensorherd.weights.source import TensorInfo
 from tensorherd.wire.codecs import Bytes
+from tensorherd.wire.dtypes import MAX_DIMENSIONS
+from tensorherd.wire.outline import fields
 
 FORMAT = 1
-MAX_PARTS = 128
-"""Chunks in a manifest itself: enough for 16 TiB."""
-MAX_CHUNKS = MAX_PARTS * CHUNK_BYTES // KEY_BYTES
+MAX_VERSION_BYTES = 2**44
+MAX_CHUNKS = MAX_VERSION_BYTES // CHUNK_BYTES
+MAX_PARTS = MAX_CHUNKS * KEY_BYTES // CHUNK_BYTES
+"""Chunks in a manifest itself."""
+MAX_ENTRIES, MAX_ENTRY_BYTES = 2**20, 2**16
+_ENTRY_FIELDS = [store_pb2.Manifest.TENSORS_FIELD_NUMBER, store_pb2.Manifest.FILES_FIELD_NUMBER]
 
 
 def entry_of(name: str, info: TensorInfo) -> Entry:
@@ -46,15 +51,35 @@ def identify(keys: Iterable[bytes]) -> bytes:
 
 
 def to_chunks(message: store_pb2.Manifest) -> list[Chunk]:
+    entries = (message.tensors, message.files)
+    _check_entries(sum(map(len, entries)), max((each.ByteSize() for each in itertools.chain(*entries)), default=0))
     message.format = FORMAT
     data = message.SerializeToString(deterministic=True)
     return [Chunk.of(data[at : at + CHUNK_BYTES], "uint8") for at in range(0, len(data), CHUNK_BYTES)]
 
 
+def _check_entries(count: int, longest: int) -> None:
+    if count > MAX_ENTRIES or longest > MAX_ENTRY_BYTES:
+        raise BadData(f"a version holds at most {MAX_ENTRIES} tensors, each described in {MAX_ENTRY_BYTES} bytes")
+
+
+def _parsed(data: bytes) -> store_pb2.Manifest:
+    """Its chunks can be a thousandth of its size, and it a hundredth of the message, so each entry is seen first."""
+    seen = set()
+    for count, (number, content) in enumerate(fields(memoryview(data)), 1 - len(store_pb2.Manifest.DESCRIPTOR.fields)):
+        _check_entries(count, len(content) * (number in _ENTRY_FIELDS))
+        if number in _ENTRY_FIELDS:
+            entry = Entry.FromString(bytes(content))
+            if (number, entry.name) in seen or len(entry.shape) > MAX_DIMENSIONS:
+                raise BadData("a manifest does not describe its chunks")
+            seen.add((number, entry.name))
+    return store_pb2.Manifest.FromString(data)
+
+
 class Manifest:
     def __init__(self, parts: Sequence[Bytes]) -> None:
         try:
-            message = store_pb2.Manifest.FromString(b"".join(parts))
+            message = _parsed(b"".join(parts))
         except DecodeError:
             raise BadData("a manifest cannot be decoded") from None
         if message.format != FORMAT:
@@ -74,7 +99,8 @@ class Manifest:
             if info.alias
         )
         keyed = self.count <= MAX_CHUNKS and len(self._keys) == (0 if self.is_origin else self.count * KEY_BYTES)
-        if not (tied and keyed and len(self.tensors) == len(message.tensors) and self.files.keys() <= {*SIDE_FILES}):
+        small = all(name in SIDE_FILES and self.sizes[at] <= MAX_FILE_BYTES for name, at in self.files.items())
+        if not (tied and keyed and small):
             raise BadData("a manifest does not describe its chunks")
 
     def place(self, tensor: str) -> int:
@@ -144,6 +170,8 @@ class ChunkedSource:
         parts = []
         for index in range(start // CHUNK_BYTES, -(-stop // CHUNK_BYTES) if stop > start else 0):
             data, fetched = self._fetch(self.manifest.numbers(place)[index])
+            if len(data) != min(self.manifest.sizes[place] - index * CHUNK_BYTES, CHUNK_BYTES):
+                raise BadData("a chunk is not of the size that its manifest gives")
             with self._counting:
                 self.fetched_bytes += fetched * len(data)
             parts.append(memoryview(data)[max(start - index * CHUNK_BYTES, 0) : stop - index * CHUNK_BYTES])

@@ -1,12 +1,12 @@
 """A model in the layout that `save_pretrained` writes, read by byte ranges."""
 
 import itertools
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol, TypeVar
 
 from tensorherd.errors import BadData, UnsupportedModel
+from tensorherd.jsontext import parse_object
 from tensorherd.weights.source import TensorInfo, ahead, is_tensor_name
 from tensorherd.wire.codecs import Bytes
 from tensorherd.wire.dtypes import DTYPES
@@ -74,13 +74,8 @@ class Origin(Protocol):
 
 
 def parse_json(data: Bytes, what: str) -> dict[str, Any]:
-    try:
-        value = json.loads(bytes(data))
-    except (ValueError, RecursionError) as error:
-        raise BadData(f"{what} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise BadData(f"{what} is not a JSON object")
-    return value
+    """One of a model's files, or a header."""
+    return parse_object(bytes(data), what)
 
 
 def is_pickled(file: str) -> bool:
@@ -141,7 +136,7 @@ class Layout:
                 raise BadData(f"{self.origin.label} has a tensor named {name[:80]!a}, which cannot be stored")
         if missing := sorted(self._index.keys() - found.keys()):
             name = missing[0]
-            raise BadData(f"{self.origin.label}: {self._main} puts {name} in {self._index[name]}, which lacks it")
+            raise BadData(f"{self.origin.label}: {self._main} puts {name[:200]} in {self._index[name]}, which lacks it")
         return found
 
     def _read_index(self) -> dict[str, str]:
@@ -152,7 +147,7 @@ class Layout:
         if missing := sorted(set(index.values()) - self.origin.names):
             leaves = missing[0].startswith("/") or ".." in missing[0].split("/")
             raise BadData(
-                f"{what} names {missing[0]!r}, which {'leaves its folder and ' * leaves}is not among its files"
+                f"{what} names {missing[0][:200]!r}, which {'leaves its folder and ' * leaves}is not among its files"
             )
         return index
 
@@ -196,12 +191,12 @@ class Checkpoint:
                     entry["data_offsets"],
                 )
                 sound = all(type(n) is int and n >= 0 for n in (first, end, *info.shape)) and end - first == info.size
-            except (KeyError, TypeError, ValueError):
+            except (KeyError, TypeError, ValueError, BadData):
                 sound = False
             if not sound:
                 raise BadData(f"{what} describes {name[:200]!r} with an unknown dtype or an impossible size")
             if body + end > size:
-                raise BadData(f"{what} is truncated: it has {size} bytes, and {name} ends at {body + end}")
+                raise BadData(f"{what} is truncated: it has {size} bytes, and {name[:200]!a} ends at {body + end}")
             tensors[name] = (info, body + first)
         runs = sorted((offset, offset + info.size, name) for name, (info, offset) in tensors.items() if info.size)
         for (_, end, name), (start_of_next, _, _) in itertools.pairwise(runs):

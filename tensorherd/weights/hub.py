@@ -11,7 +11,7 @@ from huggingface_hub import constants, get_session
 from huggingface_hub.utils import build_hf_headers, validate_repo_id  # type: ignore[attr-defined]
 
 from tensorherd.errors import BadData, InvalidRequest, NeedsUpload, NotFound, TensorherdError
-from tensorherd.weights.checkpoint import parse_json
+from tensorherd.weights.checkpoint import MAX_FILE_BYTES, parse_json
 
 ATTEMPTS = 4
 T = TypeVar("T")
@@ -35,9 +35,13 @@ class HubRepository:
         if revision in (".", ".."):
             raise InvalidRequest(f"{revision!r} is not a revision")
         url = f"{constants.ENDPOINT}/api/models/{self.label}/revision/{quote(revision or 'main', safe='')}"
-        listing = parse_json(self._get(url, {}, model, lambda reply: reply.read()), f"the Hub's page for {model}")
+        page = f"the Hub's page for {model}"
+        listing = parse_json(self._get(url, {}, model, lambda reply: _whole(reply, MAX_FILE_BYTES, page)), page)
         self.commit = str(listing.get("sha"))
-        self.names = frozenset(entry["rfilename"] for entry in listing.get("siblings", ()))
+        try:
+            self.names = frozenset(str(entry["rfilename"]) for entry in listing.get("siblings", ()))
+        except (KeyError, TypeError):
+            raise BadData(f"{page} does not list its files") from None
 
     def size(self, name: str) -> int:
         if name not in self._sizes:
@@ -45,6 +49,8 @@ class HubRepository:
         return self._sizes[name]
 
     def read(self, name: str, start: int, stop: int) -> bytes:
+        what = f"{self.label}'s {name}"
+
         def body(reply: Any) -> bytes:
             if reply.status_code == 416:
                 self._sizes.setdefault(name, 0)
@@ -53,12 +59,12 @@ class HubRepository:
                 self._sizes[name] = int(match[1])
                 if reply.history:
                     self._signed[name] = str(reply.url)
-                return bytes(reply.read())
+                return _whole(reply, stop - start, what)
             # A server may answer a range with the whole file. That is tolerable only for a file's start.
             if reply.status_code != 200 or start:
-                raise BadData(f"the Hub does not serve byte ranges of {self.label}'s {name}")
+                raise BadData(f"the Hub does not serve byte ranges of {what}")
             if "content-length" not in reply.headers:
-                whole = bytes(reply.read())
+                whole = _whole(reply, MAX_FILE_BYTES, what)
                 self._sizes[name] = len(whole)
                 return whole[:stop]
             self._sizes[name] = int(reply.headers["content-length"])
@@ -67,9 +73,9 @@ class HubRepository:
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
         if signed := self._signed.get(name):
             with contextlib.suppress(NotFound):  # It expires.
-                return self._get(signed, headers, f"{self.label}'s {name}", body)
+                return self._get(signed, headers, what, body)
         url = f"{constants.ENDPOINT}/{self.label}/resolve/{self.commit}/{quote(name)}"
-        return self._get(url, headers, f"{self.label}'s {name}", body)
+        return self._get(url, headers, what, body)
 
     def _get(self, url: str, headers: dict[str, str], what: str, body: Callable[[Any], T]) -> T:
         if url.startswith(f"{constants.ENDPOINT}/"):  # No other host is shown the token.
@@ -95,3 +101,12 @@ class HubRepository:
                 if "Timeout" in problem or "Offline" in problem:
                     break
         raise NeedsUpload(f"cannot fetch {what} from the Hub ({problem})")
+
+
+def _whole(reply: Any, most: int, what: str) -> bytes:
+    parts, size = [], 0
+    for part in reply.iter_bytes():
+        if (size := size + len(part)) > most:
+            raise BadData(f"the Hub sends more than {most} bytes for {what}")
+        parts.append(part)
+    return b"".join(parts)

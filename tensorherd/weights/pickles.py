@@ -5,16 +5,18 @@ import itertools
 import pickle
 import re
 import zipfile
+import zlib
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from tensorherd.errors import BadData, NeedsUpload, TensorherdError
-from tensorherd.weights.checkpoint import Header, Origin
+from tensorherd.weights.checkpoint import MAX_FILE_BYTES, Header, Origin
 from tensorherd.weights.source import TensorInfo
 from tensorherd.wire.tensors import dtype_name
 
+MAX_INFLATION = 32
 _DESCRIPTOR_BYTES = (0, 16, 24)
 """What may stand between a zip record's data and the next record."""
 
@@ -41,9 +43,23 @@ class _File(io.RawIOBase):
         return len(data)
 
 
+def _is_zipped(origin: Origin, file: str) -> bool:
+    return bytes(origin.read(file, 0, 2)) == b"PK"
+
+
+def _archive(origin: Origin, file: str) -> zipfile.ZipFile:
+    """torch writes its records plainly, but takes deflated ones too, and inflates them all at once."""
+    archive = zipfile.ZipFile(io.BufferedReader(_File(origin, file)))
+    if sum(each.file_size for each in archive.infolist()) > max(MAX_INFLATION * origin.size(file), MAX_FILE_BYTES):
+        raise BadData(f"{origin.label}: {file} inflates to over {MAX_INFLATION} times its size; save it uncompressed")
+    return archive
+
+
 def load(origin: Origin, file: str, device: str = "cpu") -> Mapping[str, torch.Tensor]:
     what = f"{origin.label}: {file}"
     try:
+        if _is_zipped(origin, file):
+            _archive(origin, file).close()
         loaded = torch.load(io.BufferedReader(_File(origin, file)), map_location=device, weights_only=True)
     except TensorherdError:
         raise
@@ -60,22 +76,22 @@ def load(origin: Origin, file: str, device: str = "cpu") -> Mapping[str, torch.T
 
 def check_sums(origin: Origin, file: str) -> None:
     """torch itself never checks them. It can be told not to write them, which leaves them 0."""
-    if bytes(origin.read(file, 0, 2)) == b"PK":
+    if _is_zipped(origin, file):
         try:
-            with zipfile.ZipFile(io.BufferedReader(_File(origin, file))) as archive:
+            with _archive(origin, file) as archive:
                 if any(record.CRC for record in archive.infolist()) and (record := archive.testzip()):
                     raise BadData(f"{origin.label}: {file} is damaged in {record}")
-        except (zipfile.BadZipFile, EOFError, NotImplementedError):
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, ValueError):
             raise BadData(f"{origin.label}: {file} is truncated, or is not a file of tensors") from None
 
 
 def header(origin: Origin, file: str) -> Header:
     """Where each tensor's bytes lie. Raises `NeedsUpload` for a file in which they do not lie plainly."""
     awkward = NeedsUpload(f"{origin.label}: {file} cannot be read by ranges; publish it from a path")
-    if bytes(origin.read(file, 0, 2)) != b"PK":
+    if not _is_zipped(origin, file):
         raise awkward
     tensors = load(origin, file, "meta")
-    with zipfile.ZipFile(io.BufferedReader(_File(origin, file))) as archive:
+    with _archive(origin, file) as archive:
         records = sorted(archive.infolist(), key=lambda record: record.header_offset)
         if any(each.filename.endswith("/byteorder") and archive.read(each) != b"little" for each in records):
             raise awkward

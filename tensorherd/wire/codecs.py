@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,8 @@ from tensorherd.plugins import find_named
 Bytes = bytes | bytearray | memoryview
 Plane = NDArray[np.uint8]
 _SAMPLE_BYTES = 4096
+_LZ4_RATIO, _ZSTD_RATIO = 255, 2**15
+"""The most that a byte can stand for in each format. Both libraries allocate what is declared before they read."""
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,16 @@ def _lz4_compress(data: Bytes, _: int, level: int) -> bytes:
     return bytes(lz4.block.compress(data, mode=mode, compression=level, store_size=False))
 
 
+def _lz4_decompress(payload: Bytes, _: int, size: int) -> bytes:
+    if size > _LZ4_RATIO * len(payload):
+        raise ValueError("it is too short for its size")
+    return bytes(lz4.block.decompress(payload, size))
+
+
 def _gzip_decompress(payload: Bytes, _: int, size: int) -> bytes:
     stream = zlib.decompressobj(wbits=31)
     data = stream.decompress(payload, size + 1)
-    if not stream.eof:
+    if not stream.eof or stream.unused_data:
         raise ValueError("the stream does not end where it should")
     return data
 
@@ -45,6 +53,8 @@ def _gzip_decompress(payload: Bytes, _: int, size: int) -> bytes:
 def _zstd_decompress(payload: Bytes, _: int, size: int) -> bytes:
     if zstandard.frame_content_size(payload) != size:
         raise ValueError("the frame states another size")
+    if size > _ZSTD_RATIO * len(payload):
+        raise ValueError("it is too short for its size")
     return zstandard.ZstdDecompressor().decompress(payload, allow_extra_data=False)
 
 
@@ -68,11 +78,18 @@ def _pack_planes(planes: Iterable[Plane], level: int = 1) -> bytes:
     return b"".join(parts)
 
 
-def _take_plane(payload: memoryview, count: int) -> tuple[Plane, memoryview]:
-    """The first plane, and the rest of the payload."""
-    end = 4 + int.from_bytes(payload[:4], "little")
-    plane = payload[4:end] if end - 4 == count else _zstd_decompress(payload[4:end], 1, count)
-    return np.frombuffer(plane, np.uint8, count), payload[end:]
+def _coded_planes(payload: Bytes, count: int) -> list[memoryview]:
+    planes, rest = list[memoryview](), memoryview(payload)
+    while len(planes) < count and len(rest) >= (end := 4 + int.from_bytes(rest[:4], "little")):
+        planes.append(rest[4:end])
+        rest = rest[end:]
+    if len(planes) < count or len(rest):
+        raise ValueError(f"it does not hold {count} planes")
+    return planes
+
+
+def _plane(coded: memoryview, count: int) -> Plane:
+    return np.frombuffer(coded if len(coded) == count else _zstd_decompress(coded, 1, count), np.uint8, count)
 
 
 def _split(numbers: NDArray[Any]) -> Iterator[Plane]:
@@ -81,13 +98,11 @@ def _split(numbers: NDArray[Any]) -> Iterator[Plane]:
         yield (numbers >> 8 * place if place else numbers).astype(np.uint8)
 
 
-def _join(payload: memoryview, width: int, count: int) -> NDArray[Any]:
-    plane, payload = _take_plane(payload, count)
-    numbers = plane.astype(f"<u{width}")
-    for _ in range(width - 1):
-        plane, payload = _take_plane(payload, count)
+def _join(planes: Sequence[memoryview], count: int) -> NDArray[Any]:
+    numbers = _plane(planes[0], count).astype(f"<u{len(planes)}")
+    for coded in planes[1:]:
         numbers *= 256  # numpy multiplies twice as fast as it shifts left.
-        numbers |= plane
+        numbers |= _plane(coded, count)
     return numbers
 
 
@@ -100,7 +115,7 @@ def _planes_compress(data: Bytes, width: int, level: int) -> bytes:
 
 
 def _planes_decompress(payload: Bytes, width: int, size: int) -> Bytes:
-    rotated = _join(memoryview(payload), width, size // width)
+    rotated = _join(_coded_planes(payload, width), size // width)
     numbers = rotated >> 1
     rotated *= 2 ** (8 * width - 1)
     numbers |= rotated
@@ -119,9 +134,10 @@ def difference(data: Bytes, base: Bytes, width: int) -> bytes:
 def apply_difference(payload: Bytes, base: Bytes, width: int) -> Bytes:
     try:
         numbers = np.frombuffer(base, f"<u{width}").copy()
-        bits, rest = _take_plane(memoryview(payload), -(-len(numbers) // 8))
+        first, *rest = _coded_planes(payload, 1 + width)
+        bits = _plane(first, -(-len(numbers) // 8))
         moved = np.flatnonzero(np.unpackbits(bits, count=len(numbers)).view(bool))
-        zigzag = _join(rest, width, len(moved))
+        zigzag = _join(rest, len(moved))
     except (ValueError, zstandard.ZstdError) as error:
         raise BadData(f"a difference cannot be decoded: {error}") from None
     numbers[moved] += (zigzag >> 1) ^ -(zigzag & 1)
@@ -130,7 +146,7 @@ def apply_difference(payload: Bytes, base: Bytes, width: int) -> Bytes:
 
 _BUILT_IN = {
     "none": Codec(lambda data, _, __: bytes(data), lambda payload, _, __: payload),
-    "lz4": Codec(_lz4_compress, lambda payload, _, size: lz4.block.decompress(payload, size), range(1, 13)),
+    "lz4": Codec(_lz4_compress, _lz4_decompress, range(1, 13)),
     "zstd": Codec(
         lambda data, _, level: zstandard.ZstdCompressor(level).compress(data), _zstd_decompress, range(1, 23)
     ),

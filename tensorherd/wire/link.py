@@ -106,6 +106,8 @@ class Link:
 
     async def _take_receipt(self) -> None:
         await self._stream.read()
+        if not self._timed:
+            raise BadData("a receipt came for no frame")
         sent, size = self._timed.popleft()
         seconds = time.perf_counter() - sent
         self._round_trip = min(self._round_trip, seconds)

@@ -26,10 +26,12 @@ def widened(values: torch.Tensor, scales: torch.Tensor | None, dtype: torch.dtyp
 
 
 def _grouped(tensor: torch.Tensor) -> torch.Tensor:
+    """A row shorter than a group is not padded, which would make a column 32 times its size."""
     rows = torch.atleast_1d(tensor)
-    short = -rows.shape[-1] % QUANTISED_GROUP
+    group = min(rows.shape[-1] or 1, QUANTISED_GROUP)
+    short = -rows.shape[-1] % group
     padded: torch.Tensor = torch.nn.functional.pad(rows, (0, short)) if short else rows
-    return padded.reshape(*scales_shape(tensor.shape)[:-1], QUANTISED_GROUP)
+    return padded.reshape(*scales_shape(tensor.shape)[:-1], group)
 
 
 def _ungrouped(groups: torch.Tensor, shape: torch.Size) -> torch.Tensor:

@@ -57,19 +57,27 @@ def encode(tensor: torch.Tensor, compression: Compression, rate: float, rounding
     return message
 
 
+def decoded_bytes(message: Tensor) -> int:
+    return max(tensor_bytes(dtype, message.shape) for dtype in (message.dtype, message.rounded_from or message.dtype))
+
+
 def decode(message: Tensor) -> torch.Tensor:
-    size = tensor_bytes(message.dtype, message.shape)
-    if (most := max(size, tensor_bytes(message.rounded_from or message.dtype, message.shape))) > MAX_TENSOR_BYTES:
+    if (most := decoded_bytes(message)) > MAX_TENSOR_BYTES:
         raise BadData(f"a tensor frame declares {most} bytes; the limit is {MAX_TENSOR_BYTES}")
+    scales = _scales(message) if message.rounded_from else None
+    size = tensor_bytes(message.dtype, message.shape)
     data = decompress(message.codec, message.data, DTYPES[message.dtype].width, size)
     tensor = from_bytes(data, message.dtype, message.shape)
-    if not message.rounded_from:
-        return tensor
+    return widened(tensor, scales, getattr(torch, message.rounded_from)) if message.rounded_from else tensor
+
+
+def _scales(message: Tensor) -> torch.Tensor | None:
     groups, scales = scales_shape(message.shape), message.scales
+    if message.rounded_from not in ("float16", "bfloat16", "float32", "float64"):
+        raise BadData(f"no tensor is rounded from {message.rounded_from}")
     if (message.dtype, len(scales)) not in (("bfloat16", 0), ("int8", 2 * math.prod(groups))):
         raise BadData("the scales of a rounded tensor do not fit it")
-    factors = from_bytes(scales, "bfloat16", groups) if message.dtype == "int8" else None
-    return widened(tensor, factors, getattr(torch, message.rounded_from))
+    return from_bytes(scales, "bfloat16", groups) if message.dtype == "int8" else None
 
 
 def batches(tensors: Mapping[str, torch.Tensor], compression: Compression, rate: float) -> Iterator[dict[str, Tensor]]:

@@ -3,6 +3,7 @@
 import codecs
 import contextlib
 import json
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -20,16 +21,38 @@ from transformers import (
 from transformers import __version__ as transformers_version
 
 from tensorherd.errors import BadData, UnsupportedModel
+from tensorherd.jsontext import MAX_VALUES, check_values, containers
 from tensorherd.weights.checkpoint import VOCABULARIES, parse_json
 from tensorherd.weights.source import Source
 from tensorherd.worker.engine.formats.compressed import schemes
 
+MAX_LAYERS, MAX_LABELS, MAX_VOCABULARY_VALUES = 2**12, 2**20, 2**23
+_COUNTS = {
+    r"(num|n)_(\w+_)?(layers?|blocks)|(en|de)coder_layers|depths?": MAX_LAYERS,
+    r"num_labels|extra_ids|(num|n)_(\w+_)?experts": MAX_LABELS,
+}
+"""Of what transformers makes one by one."""
+
+
+def _check_counts(values: dict[str, Any], name: str) -> None:
+    for key, value in (item for _, each in containers(values) if isinstance(each, dict) for item in each.items()):
+        count = sum(each for each in (value if isinstance(value, list) else [value]) if type(each) is int and each > 0)
+        for pattern, most in _COUNTS.items():
+            if count > most and re.fullmatch(pattern, key[:100]):
+                raise BadData(f"{name} sets {key[:100]} to more than {most}")
+
 
 @contextlib.contextmanager
 def _copied(source: Source, names: Iterable[str]) -> Iterator[Path]:
+    """For transformers, which reads whatever it is given."""
     with tempfile.TemporaryDirectory(prefix="tensorherd-") as folder:
         for name in (name for name in names if "/" not in name):
-            (Path(folder) / name).write_bytes(source.read_file(name).removeprefix(codecs.BOM_UTF8))
+            data = source.read_file(name).removeprefix(codecs.BOM_UTF8)
+            if name.endswith("config.json") and data:
+                _check_counts(parse_json(data, name), name)
+            elif name.endswith(".json"):
+                check_values(data, name, most=MAX_VOCABULARY_VALUES if name in VOCABULARIES else MAX_VALUES)
+            (Path(folder) / name).write_bytes(data)
         yield Path(folder)
 
 
@@ -81,5 +104,7 @@ def read_tokenizer(source: Source) -> Any:
     with _copied(source, source.files) as folder:
         try:
             return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-        except Exception as error:
-            raise BadData(f"the model's tokenizer cannot be opened: {error}") from None
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException as error:  # A panic of the tokenizers library is no Exception.
+            raise BadData(f"the model's tokenizer cannot be opened: {str(error)[:300]}") from None

@@ -1,15 +1,20 @@
 """Keeps an answer to a JSON schema, by saying before each token which ones may come."""
 
+import contextlib
 import functools
 import json
-from collections.abc import Collection, Mapping
-from typing import Any
+import threading
+from collections.abc import Callable, Collection, Mapping, Sized
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import llguidance.hf
 import numpy as np
 from llguidance import LLMatcher
 
 from tensorherd.errors import InvalidRequest
+from tensorherd.jsontext import check_values, containers
+from tensorherd.units import format_size
 from tensorherd.v1.inference_pb2 import Chat
 from tensorherd.worker.engine.chat.dialects import HERMES, Schemas
 from tensorherd.worker.engine.chat.replies import Form, Mode
@@ -17,10 +22,53 @@ from tensorherd.worker.engine.chat.replies import Form, Mode
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": ", "coerce_one_of": True}
 """With free whitespace, a small model may write nothing else."""
 _OBJECT = {"type": "object"}
+MAX_BYTES, MAX_VALUES = 2**19, 2**15
+"""Of the schemas of a request's tools together, and of its answer's."""
+MAX_PROPERTIES, MAX_PATTERNS, MAX_PATTERN_LENGTH = 2048, 128, 2**14
+_COSTLY = {
+    "properties": MAX_PROPERTIES,
+    "required": MAX_PROPERTIES,
+    "patternProperties": MAX_PATTERNS,
+    "pattern": MAX_PATTERN_LENGTH,
+}
+"""Their members or characters in one schema, which take far longer to compile than to read."""
+_STACK_BYTES = MAX_VALUES * 2**13
+T = TypeVar("T")
 
 
-def _json(schema: Mapping[str, Any]) -> str:
-    return f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+def _json(schema: Mapping[str, Any], what: str, before: str = "") -> str:
+    """`before` is the text of the schemas that it shares its limits with."""
+    text = f"%json {json.dumps({**schema, 'x-guidance': _LAYOUT})}"
+    if len(together := (before + text).encode()) > MAX_BYTES:
+        raise InvalidRequest(f"{what} cannot be enforced: its schemas take more than {format_size(MAX_BYTES)}")
+    check_values(together, f"{what} cannot be enforced: it", InvalidRequest, MAX_VALUES)
+    objects = [each for _, each in containers(schema) if isinstance(each, dict)]
+    for keyword, most in _COSTLY.items():
+        if sum(len(each[keyword]) for each in objects if isinstance(each.get(keyword), Sized)) > most:
+            raise InvalidRequest(f"{what} cannot be enforced: in its schema, `{keyword}` is longer than {most} in all")
+    return text
+
+
+def _with_deep_stack(compile_: Callable[[], T]) -> T:
+    """llguidance recurses along `$ref`, at some KiB a level, and a stack that overflows ends the process."""
+    with ThreadPoolExecutor(1, "grammar") as pool:
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            outcome = pool.submit(compile_)
+        finally:
+            threading.stack_size(usual)
+    return outcome.result()
+
+
+def _tool(name: str, schema: Mapping[str, Any], before: str, *, strict: bool) -> str:
+    """Where a schema that is not strict is beyond the grammar, any object will do."""
+    if strict:
+        return _json(_OBJECT | dict(schema), f"the tool {name[:128]}", before)
+    with contextlib.suppress(InvalidRequest):
+        own = _tool(name, schema, before, strict=True)
+        if not _with_deep_stack(lambda: LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {own}"))):
+            return own
+    return _json(_OBJECT, name)
 
 
 class Vocabulary:
@@ -38,18 +86,19 @@ class Vocabulary:
         return np.packbits(np.isin(np.arange(self._size), list(tokens)) == only, bitorder="little").tobytes()
 
     def matcher(self, lark: str, what: str) -> LLMatcher:
-        if (matcher := LLMatcher(self._trie, LLMatcher.grammar_from_lark(lark), log_level=0)).is_error():
+        matcher = _with_deep_stack(lambda: LLMatcher(self._trie, LLMatcher.grammar_from_lark(lark), log_level=0))
+        if matcher.is_error():
             raise InvalidRequest(f"{what} cannot be enforced: {matcher.get_error().splitlines()[0][:300]}")
         return matcher
 
     def calls(self, tools: Schemas, strict: Collection[str]) -> str:
-        """The rule `call`. Where a schema that is not strict is beyond the grammar, any object will do."""
+        """The rule `call`."""
         heads = (json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ') for name in tools)
         rules = ["call: " + " | ".join(f'{head} tool{number} "}}"' for number, head in enumerate(heads))]
-        for number, (name, schema) in enumerate(tools.items()):
-            own = _json(_OBJECT | dict(schema))
-            beyond = name not in strict and LLMatcher.validate_grammar(LLMatcher.grammar_from_lark(f"start: {own}"))
-            rules.append(f"tool{number}: {_json(_OBJECT) if beyond else own}")
+        written: dict[str, str] = {}
+        for name in sorted(tools, key=lambda name: name not in strict):
+            written[name] = _tool(name, tools[name], "".join(written.values()), strict=name in strict)
+        rules += [f"tool{number}: {written[name]}" for number, name in enumerate(tools)]
         return "\n".join(rules)
 
     @functools.cached_property
@@ -84,7 +133,7 @@ class Constraint:
                 f" | ({json.dumps(opener)}{f' | <[{trigger}]>' * (trigger is not None)})" + ' "\\n"? call'
             ) * bool(calls)
             self._whole = vocabulary.matcher(
-                f"start: value{marked}\nvalue: {_json(schema)}\n{calls}", "response_format"
+                f"start: value{marked}\nvalue: {_json(schema, 'response_format')}\n{calls}", "response_format"
             )
         elif chat.strict:
             if form.dialect is not HERMES or trigger is None:

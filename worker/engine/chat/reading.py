@@ -1,12 +1,12 @@
 """A chat's tokens and inputs, with what reads and constrains its answer."""
 
 import dataclasses
-import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from tensorherd.errors import InvalidRequest
+from tensorherd.jsontext import check_values, parse_object
 from tensorherd.v1.inference_pb2 import Chat, GenerateRequest, Part
 from tensorherd.worker.engine.chat.dialects import HARMONY, HERMES, PLAIN
 from tensorherd.worker.engine.chat.grammars import Constraint, Vocabulary
@@ -35,7 +35,11 @@ class Chats:
 
     def read(self, request: GenerateRequest) -> Read:
         chat, inputs = request.chat, dict[str, Any]()
-        self._check(sum(len(each.content) + sum(len(part.text) for part in each.parts) for each in chat.messages))
+        texts = (text for each in chat.messages for text in (each.content, *(part.text for part in each.parts)))
+        calls = (call.arguments for each in chat.messages for call in each.tool_calls)
+        structured = "".join((*chat.tools, *calls, chat.template_options))
+        self._check(sum(map(len, texts)) + len(structured))
+        check_values(structured.encode(), "the JSON of the tools, calls and options", InvalidRequest)
         conversation = self._template.conversation(chat)
         if self._processor:
             tokens, inputs = self._look(chat, conversation)
@@ -94,8 +98,5 @@ def constrain(request: GenerateRequest, form: Form, vocabulary: Vocabulary) -> C
     if request.sampling.ignore_eos or ((chat.must_call or chat.strict) and not chat.tools):
         raise InvalidRequest("an answer that is constrained must be able to end, and a call needs a tool")
     if request.json_schema:
-        try:
-            schema = {**json.loads(request.json_schema)}
-        except (ValueError, TypeError, RecursionError):
-            raise InvalidRequest("a JSON schema is a JSON object") from None
+        schema = parse_object(request.json_schema.encode(), "the JSON schema", InvalidRequest)
     return Constraint(vocabulary, form, schema, chat, budget)

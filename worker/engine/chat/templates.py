@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorherd.errors import InvalidRequest
+from tensorherd.jsontext import MAX_TOOLS, parse_object
 from tensorherd.v1.inference_pb2 import Chat, ChatMessage
 from tensorherd.worker.engine.chat.dialects import HARMONY, MISTRAL, PLAIN, THINKING, dialect_of
 from tensorherd.worker.engine.chat.replies import Form, Mode
@@ -60,12 +61,14 @@ class Template:
         if reserved := options.keys() & self._reserved or {key for key in options if key.endswith("_kwargs")}:
             raise InvalidRequest(f"chat_template_kwargs cannot set {min(reserved)[:80]}")
         options = self._reasoning(chat) | options
+        if len(chat.tools) > MAX_TOOLS:
+            raise InvalidRequest(f"a request has at most {MAX_TOOLS} tools")
         if chat.tools:
             if "probe_tool" not in self._try([_HELLO]):
                 raise InvalidRequest("tools cannot be honoured: this model's chat template has no place for them")
             if self._takes_mappings is None:
                 raise InvalidRequest("tools cannot be honoured: this model's way of writing calls is not known")
-            options["tools"] = [_object(tool, "a tool") for tool in chat.tools]
+            options["tools"] = list(map(_tool, chat.tools))
         options |= {"continue_final_message": True} if chat.continues else {"add_generation_prompt": True}
         messages = self._with_systems([self._message(each) for each in chat.messages])
         several = any(each.tool_calls[1:] for each in chat.messages)
@@ -195,7 +198,11 @@ def _call(key: str, name: str, arguments: object) -> dict[str, Any]:
 
 
 def _object(text: str, what: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(found := json.loads(text), dict):
-            return found
-    raise InvalidRequest(f"{what} must be a JSON object")
+    return parse_object(text.encode(), what, InvalidRequest)
+
+
+def _tool(text: str) -> dict[str, Any]:
+    match tool := _object(text, "a tool"):
+        case {"function": {"name": str(), **rest}} if isinstance(rest.get("parameters") or {}, dict):
+            return tool
+    raise InvalidRequest('a tool is {"function": {"name": TEXT, "parameters": SCHEMA}}')
