@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-long test-triton test-harness lint protos reference bench bench-serving bench-wide bench-http bench-cuda bench-placement bench-store bench-training bench-faults architectures simulate soak stored
+.PHONY: install demo test test-long test-triton test-harness lint protos reference bench bench-serving bench-wide bench-http bench-cuda bench-placement bench-store bench-training bench-faults architectures simulate soak stored fuzz
 .NOTPARALLEL:
 
 install: .venv/installed
@@ -90,3 +90,9 @@ simulate: install
 
 soak: install
 	$(BIN)/python -m benchmarks.soak
+
+# Each parser for FUZZ_SECONDS, guided by coverage. An input that fails is kept in .venv/fuzz.
+FUZZ_SECONDS ?= 300
+fuzz: install
+	$(BIN)/pip install --quiet --upgrade --target .venv/atheris atheris
+	PYTHONPATH=.venv/atheris $(BIN)/python -m tests.support.fuzzing .venv/fuzz $(FUZZ_SECONDS)
