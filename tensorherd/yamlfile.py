@@ -37,6 +37,8 @@ def read_mapping(path: Path, kind: type[TensorherdError] = ConfigError) -> tuple
         cause = ", ".join(filter(None, (error.context, error.problem)))
         if error.context_mark and error.context_mark.line + 1 < line:
             cause = f"{error.context} from line {error.context_mark.line + 1}, {error.problem}"
+        if error.problem_mark and "cannot start any token" in cause:
+            cause = f"text that starts with {text[error.problem_mark.index :][:1]!r} must be in quotes"
         if not isinstance(error, _Refusal):
             line, cause = _unseen_mistake(text, line) or (line, cause)
     except yaml.reader.ReaderError as error:

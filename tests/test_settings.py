@@ -116,6 +116,7 @@ def test_flags_win_over_variables_which_win_over_the_file(load):
         ("zone:\xa0a\nname: b", "line 1: it has a no-break space"),
         ('zone: "a\nname: b\n', "quoted scalar from line 1"),
         ("zone: a\n---\nname: b", "line 3: a second document"),
+        ("# é\r\nzone: @home", "line 2: text that starts with '@' must be in quotes"),
         ("zone: !secret a", "line 1: tags are not supported"),
         ("zone: a\nmemroy:", "line 2: unknown key 'memroy'"),
         ("label:\n  a: 1\n  a: 2", "line 3: the key 'a' appears twice"),
