@@ -203,3 +203,24 @@ def test_on_a_cpu_a_stream_waits_for_only_small_chunks_of_a_long_prompt():
     for _ in range(20):
         ring.turn()
     assert len(talking.tokens) == 12 and max(len(step.token_ids) for step in ring.steps[-20:]) == 33
+
+
+@pytest.mark.parametrize("window", [0, 20])
+def test_a_device_gets_all_that_its_kernels_read_of_a_step(window):
+    ring = Ring(limits := Limits(32, 4, 128, 512, window=window), 1)
+    for length in (70, 3, 41):
+        ring.add(range(length), 5)
+    while ring.wanted:
+        ring.turn()
+    batch = Batch(limits, "cpu:0")  # By this name it has buffers of its own, as a GPU does.
+    assert batch.placed is not batch.host
+    for step in ring.steps:
+        batch.fill(step)
+        host, placed = (
+            [
+                each.tolist()
+                for each in (*own.rows, own.table[: len(step.segments)], own.window_table[: len(step.segments)])
+            ]
+            for own in (batch.host, batch.placed)
+        )
+        assert host == placed
