@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from tensorherd.coordinator.authority import Authority
 from tensorherd.coordinator.state import ClusterState, Node
 from tensorherd.coordinator.views import condition
-from tensorherd.errors import Incompatible, TensorherdError, Unavailable
+from tensorherd.errors import Incompatible, TensorherdError
 from tensorherd.findings import completed, failure, judge_clock, judge_disk, judge_driver, least_skew, warning
 from tensorherd.release import VERSION, check_protocol
 from tensorherd.states import DeploymentState
@@ -62,7 +62,7 @@ def diagnose(
     least = min(each.disk_free for each in (own, *reports.values()))
     gpus = sum(each.graphics.gpus for each in reports.values())
     well = {
-        "reachability": f"the coordinator reaches every worker, and {ways} ways between workers are open",
+        "reachability": f"every worker is connected, and all ways between workers are open ({ways} tried)",
         "clocks": "the clocks agree",
         "versions": f"every host runs tensorherd {VERSION}",
         "disks": f"every host can write, and has at least {format_size(least)} free",
@@ -112,12 +112,11 @@ def _closed(host: Examined, hosts: Mapping[str, Examined]) -> Iterator[Finding]:
 
 def _judged(host: Examined) -> Iterator[Finding]:
     name, store = host.name, host.node.heartbeat.store
-    if isinstance(host.error, Unavailable):
+    if isinstance(host.error, Incompatible):
+        yield warning("versions", str(host.error), f"Install tensorherd {VERSION} on {name}, and restart it.")
+    elif host.error:
         remedy = f"Open its ports, from {host.node.heartbeat.port} on, to the coordinator, and see that it still runs."
         yield failure("reachability", str(host.error).partition(". ")[0], remedy)
-    elif host.error:
-        message = f"{name} cannot be examined, as happens with an older release: {host.error}"
-        yield warning("versions", message, f"Install tensorherd {VERSION} there, and restart it.")
     if host.report:
         yield from judge_clock(name, least_skew(host.report.clock, host.asked_between))
         yield from judge_disk(name, host.report)

@@ -27,7 +27,7 @@ def test_a_sound_cluster_passes_every_check(cluster):
     findings = json.loads(succeeds("doctor", "--json", token=cluster.token))
     assert list(dict.fromkeys(each["check"] for each in findings)) == list(CHECKS)
     assert {each["level"] for each in findings if each["check"] not in ("disks", "drivers")} == {"ok"}
-    assert "6 ways between workers are open" in findings[0]["message"]
+    assert "are open (6 tried)" in findings[0]["message"]
 
 
 def test_without_a_coordinator_this_machine_is_checked_and_the_exit_says_failure(tmp_path):

@@ -112,3 +112,23 @@ print(len(Client().model("llama").generate([5, 6], max_tokens=4, ignore_eos=True
         assert "the port is in use" in machine.run("tensorherd service install worker --listen 127.0.0.1:7450").stderr
         machine.succeeds("tensorherd service uninstall worker; test -f /var/lib/tensorherd-worker/identity.json")
         assert machine.run("systemctl is-active tensorherd-worker").returncode
+
+
+@pytest.mark.long
+@pytest.mark.namespaces
+@pytest.mark.skipif(not systemd_can_boot(), reason="needs systemd, cgroup v2 and the system's Python")
+def test_a_user_who_is_not_root_runs_both_daemons_under_their_own_systemd(tmp_path, share):
+    own = "HOME=/home/ada XDG_RUNTIME_DIR=/run/user/4321"
+    as_ada = f"setpriv --reuid 4321 --regid 4321 --clear-groups env {own}"
+    tensorherd = f"{as_ada} /opt/tensorherd/bin/python -m tensorherd"
+    with Machine(tmp_path, share) as machine:
+        machine.succeeds(f"""useradd --create-home --uid 4321 ada
+            install -d -m 700 -o ada /run/user/4321
+            systemd-run -p User=ada -p Delegate=yes -p Type=notify env {own} /lib/systemd/systemd --user
+            {tensorherd} service install coordinator
+            {tensorherd} service install worker --join /home/ada/.local/state/tensorherd/coordinator/join.token \\
+                --role store --name mine""")
+        wait_for(lambda: "mine  available" in machine.succeeds(f"{tensorherd} node list"))
+        assert "needs root" in machine.run(f"{tensorherd} service install coordinator --system").stderr
+        machine.succeeds(f"{tensorherd} service uninstall worker")
+        assert "mine is not connected" in machine.run(f"{tensorherd} doctor").stdout

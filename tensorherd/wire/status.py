@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from tensorherd.errors import Disconnected, HangingUp, InvalidRequest, TensorherdError, Unavailable, named
+from tensorherd.errors import Disconnected, HangingUp, Incompatible, InvalidRequest, TensorherdError, Unavailable, named
 from tensorherd.v1.model_pb2 import Error
 
 KIND_KEY = "tensorherd-error"
@@ -49,7 +49,9 @@ def _translate(error: Any, peer: str) -> TensorherdError:
         return named(kind, details)
     if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
         return InvalidRequest(f"the message is too large for {peer}: {details}")
-    if error.code() in (grpc.StatusCode.UNIMPLEMENTED, grpc.StatusCode.UNKNOWN):
+    if error.code() == grpc.StatusCode.UNIMPLEMENTED:
+        return Incompatible(f"{peer} runs an older tensorherd, which lacks this call; upgrade it")
+    if error.code() == grpc.StatusCode.UNKNOWN:
         return TensorherdError(f"{peer} failed the call: {details}")
     if error.code() == grpc.StatusCode.DEADLINE_EXCEEDED:
         return Unavailable(f"{peer} did not answer in time")
