@@ -1,6 +1,7 @@
 """Takes an operator's own CA from files, once it has shown that a cluster can run on it."""
 
 import contextlib
+import logging
 import ssl
 from collections.abc import Callable
 from pathlib import Path
@@ -15,6 +16,8 @@ from tensorherd.coordinator.authority import Authority
 from tensorherd.errors import ConfigError
 from tensorherd.files import read_text
 from tensorherd.wire.certificates import COORDINATOR, Credentials, holder_name, tls_context
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 MAX_PEM_BYTES = 2**16
@@ -42,6 +45,9 @@ def renewed(authority: Authority, certificate_file: Path) -> Authority:
             f"{certificate_file} is not for the key and name of this cluster's CA, {pinned.subject.rfc4514_string()}; "
             "a CA is chosen on the first start, so leave out ca_certificate, or give another --dir"
         )
+    if chain[0].not_valid_after_utc.timestamp() < authority.expires_at:  # As on a coordinator that stood by.
+        log.warning("the cluster has a later certificate for its CA than %s, and keeps that", certificate_file)
+        return authority
     return _proved(Authority(authority.pinned, authority.key, _pem(chain)), certificate_file)
 
 

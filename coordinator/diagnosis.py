@@ -34,11 +34,11 @@ class Examined:
     def name(self) -> str:
         return self.node.record.name
 
-    @property
-    def ports(self) -> dict[int, str]:
+    def ports(self, *, of_members: bool = True) -> dict[int, str]:
         """Those to try, each with the range that it stands for."""
-        spares = {each.port: each.range for each in (self.report.spare_ports if self.report else ())}
-        return {self.node.heartbeat.port: next(iter(spares.values()), str(self.node.heartbeat.port)), **spares}
+        report, agent = self.report or HostReport(), self.node.heartbeat.port
+        ranges = (report.ports, *[report.member_ports] * of_members)
+        return {agent: report.ports.name or str(agent), **{each.spare: each.name for each in ranges if each.spare}}
 
 
 def diagnose(
@@ -100,7 +100,7 @@ def _closed(host: Examined, hosts: Mapping[str, Examined]) -> Iterator[Finding]:
     callers = defaultdict[str, dict[str, str]](dict)
     for caller, closed in tried.items():
         for port, cause in closed.causes.items():
-            callers[host.ports[port]][caller] = cause
+            callers[host.ports()[port]][caller] = cause
     for ports, causes in callers.items():
         yield failure(
             "reachability",
@@ -121,6 +121,10 @@ def _judged(host: Examined) -> Iterator[Finding]:
         yield from judge_clock(name, least_skew(host.report.clock, host.asked_between))
         yield from judge_disk(name, host.report)
         yield from judge_driver(name, host.report.graphics)
+        devices = [each.name for each in host.node.heartbeat.devices]
+        if host.report.wants_gpus and host.report.graphics.gpus and devices == ["cpu"]:
+            remedy = "See that its user can open /dev/nvidia* (`nvidia-modprobe -u -c 0` makes them), and restart it."
+            yield warning("drivers", f"{name} has a GPU, but computes on its CPU", remedy)
         if (room := store.disk_budget - store.disk_bytes) > host.report.disk_free:
             message = f"{name} may store {format_size(room)} more, but has {format_size(host.report.disk_free)} free"
             yield warning("disks", message, "Free space there, or lower its --disk.")

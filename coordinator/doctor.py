@@ -37,8 +37,7 @@ class Doctor:
             nodes = self._state.live_nodes(time.monotonic())
             hosts = {node.record.id: Examined(node) for node in nodes}
             await _for_each(list(hosts.values()), self._examine)
-            ports = {key: Ports(ports=host.ports) for key, host in hosts.items()}
-            await _for_each(list(hosts.values()), lambda host: self._reach(host, ports))
+            await _for_each(list(hosts.values()), lambda host: self._reach(host, hosts))
         own = await in_thread(lambda: examine(self._state.settings.dir, computes=False))
         found = diagnose(self._state, own, hosts, self._access.user_agents, self._ledger.authority, time.monotonic())
         return Diagnosis(findings=found, version=VERSION, clock=started, seconds=time.time() - started)
@@ -70,18 +69,20 @@ class Doctor:
         except TensorherdError as error:
             host.error = error
             return
-        for spare in host.report.spare_ports[:1]:  # The coordinator dials first stages, but no member of a group.
-            address = Address(host.node.heartbeat.host, spare.port)
-            if cause := await in_thread(why_closed, address):
-                host.closed_to_coordinator.causes[spare.port] = cause
+        port = host.report.ports.spare
+        if port and (cause := await in_thread(why_closed, Address(host.node.heartbeat.host, port))):
+            host.closed_to_coordinator.causes[port] = cause
 
-    async def _reach(self, host: Examined, ports: dict[str, Ports]) -> None:
-        keys, own = list(ports), host.node.record.id
+    async def _reach(self, host: Examined, hosts: dict[str, Examined]) -> None:
+        keys, own = list(hosts), host.node.record.id
         others = (keys[keys.index(own) + 1 :] + keys[: keys.index(own)])[:MOST_PEERS]
         if host.report:
             try:
                 async with self._workers.agent(host.node) as agent:
-                    request = ReachRequest(members={key: ports[key] for key in others})
+                    trains = "jobs" in host.node.heartbeat.roles
+                    request = ReachRequest(
+                        members={key: Ports(ports=hosts[key].ports(of_members=trains)) for key in others}
+                    )
                     host.reached = await agent.Reach(request, timeout=ANSWER_SECONDS)
             except TensorherdError as error:
                 host.error = error

@@ -13,13 +13,18 @@ from tensorherd.daemon import own_directory
 from tensorherd.errors import AlreadyExists
 from tensorherd.settings import CoordinatorSettings
 from tensorherd.tasks import run_together
+from tensorherd.v1.state_pb2 import NodeRecord
 
 BATCH_BYTES = 2**19
 """etcd takes 1.5 MiB in a request."""
 
 
-def restore(backup: Path, settings: CoordinatorSettings) -> None:
+def restore(backup: Path, settings: CoordinatorSettings, *, take_over: bool = False) -> None:
+    """Unless it is to take over, it forgets where the workers are. A drill must not draw them from the real one."""
     records = read_backup(backup)
+    for key in (key for key in records if key.startswith("node/") and not take_over):
+        (node := NodeRecord.FromString(records[key])).ClearField("addresses")
+        records[key] = node.SerializeToString()
     cluster = read_cluster(records.pop("cluster"))
     # Terms otherwise grow by one, so the time in milliseconds is above any that a worker has seen since the backup.
     cluster.term, cluster.hold = max(cluster.term, time.time_ns() // 10**6), True

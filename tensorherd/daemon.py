@@ -61,6 +61,7 @@ def run_daemon(
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard := resource.getrlimit(resource.RLIMIT_NOFILE)[1], hard))
     with own_directory(directory):
         asyncio.run(main())
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # It has stopped, and another Ctrl-C could only spoil the exit.
 
 
 class _Formatter(logging.Formatter):

@@ -16,6 +16,9 @@ class TensorherdError(Exception):
     retryable: ClassVar[bool] = False
     """Whether the same call may succeed a little later."""
 
+    exit_status: ClassVar[int] = 1
+    """Of a command that it ends."""
+
 
 class InvalidRequest(TensorherdError):
     """A prompt, sampling value, name or spec cannot be used as given."""
@@ -105,6 +108,12 @@ class RolledBack(TensorherdError):
     def __init__(self, message: str, version: int = 0) -> None:
         super().__init__(message)
         self.version = version
+
+
+class StaysRemoved(ConfigError):
+    """A worker will not join again by itself, so its supervisor need not start it again."""
+
+    exit_status = 78
 
 
 class NeedsUpload(Unavailable):

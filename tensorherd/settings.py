@@ -23,6 +23,7 @@ from tensorherd.fields import (
     from_text,
     pairs,
 )
+from tensorherd.files import expanded
 from tensorherd.units import Address
 from tensorherd.yamlfile import read_mapping
 
@@ -42,7 +43,7 @@ def _by_device(value: Any) -> Any:
 
 
 Role = Literal["serve", "store", "jobs", "parameters"]
-Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+Folder = Annotated[Path, AfterValidator(lambda path: expanded(path).absolute())]
 
 
 class DaemonSettings(Declared):
@@ -156,6 +157,7 @@ class CoordinatorSettings(DaemonSettings):
 
 class WorkerSettings(DaemonSettings):
     join: str | None = Field(None, repr=False, description="A join token, or a file with one. Needed only once.")
+    rejoin: bool = Field(True, description="Use that token even after `node remove`. The systemd units do not.")
     dir: Folder = Field(
         default_factory=lambda: state_home("worker"),
         description="Where the identity and the chunks are kept. By default, `~/.local/state/tensorherd/worker`.",

@@ -129,13 +129,16 @@ def test_each_mistake_ends_in_a_message_and_a_failing_exit(cluster, tmp_path, mo
         if path[0] in ("coordinator", "worker", "up", "service"):
             continue
         arguments = [each for each in command.params if each.param_type_name == "argument" and each.required]
-        given = ["./no/such"] * len(arguments) + extra.get(path, []) + ["--workdir", "no/such"] * ("submit" in path)
+        given = (
+            ["~no/s\udce9ch"] * len(arguments) + extra.get(path, []) + ["--workdir", "~no/such"] * ("submit" in path)
+        )
         for token in (lost, *[cluster.token] * bool(given)):
             monkeypatch.setenv("TENSORHERD_TOKEN", token)
             monkeypatch.setattr(sys, "argv", ["tensorherd", *path, *given])
             with pytest.raises(SystemExit) as ended:
                 main()
-            assert str(ended.value.code).startswith("error: ") or "failure" in capsys.readouterr().out, path
+            said = capsys.readouterr()
+            assert (ended.value.code, "error: " in said.err or "failure" in said.out) == (1, True), path
 
 
 def test_the_shell_completes_commands_choices_and_the_clusters_own_names(cluster):
@@ -155,3 +158,28 @@ def test_ctrl_c_ends_a_command_quietly(cluster, arguments):
         command.stdout.readline()
         command.send_signal(signal.SIGINT)
         assert (command.communicate(timeout=10)[1].strip(), command.returncode) == (b"", 130)
+
+
+def test_ctrl_c_stops_a_worker_at_once_and_whole_while_it_is_still_importing_torch(client, cluster, tmp_path):
+    command = [
+        TENSORHERD,
+        "worker",
+        "--join",
+        cluster.token,
+        "--dir",
+        tmp_path,
+        "--listen",
+        "127.0.0.1:0",
+        "--name",
+        "brief",
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, start_new_session=True) as worker:
+        try:
+            children = wait_for(lambda: (found := psutil.Process(worker.pid).children())[1:] and found)
+            os.killpg(worker.pid, signal.SIGINT)
+            assert "Traceback" not in worker.communicate(timeout=5)[1]
+        finally:
+            worker.kill()
+            client.remove_node("brief")
+    assert worker.returncode == 0
+    wait_for(lambda: all(map(is_gone, children)), 1)

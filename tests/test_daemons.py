@@ -14,7 +14,7 @@ import pytest
 
 from tensorherd import Client, LocalCluster, Unauthenticated
 from tensorherd.worker.identity import IdentityFile
-from tests.support.command import TENSORHERD, fails
+from tests.support.command import TENSORHERD, fails, run
 from tests.support.models import greedy
 from tests.support.processes import is_gone, shard_processes
 from tests.support.waiting import answers, node_states, shards, wait_for
@@ -125,6 +125,8 @@ def test_a_removed_worker_stops_and_its_name_is_free(own, admin):
     assert worker.process.wait(10) == 1
     assert worker.log.read_text().endswith("removed from the cluster; it may --join again\n")
     worker.stop()
+    stays = run("worker", "--dir", worker.dir, "--listen", "127.0.0.1:0", "--join", own.token, "--no-rejoin")
+    assert (stays.returncode, "was removed" in stays.stderr) == (78, True)
     worker.settings["join"] = own.token
     worker.start()
     wait_for(lambda: "worker-2" in node_states(admin))

@@ -48,14 +48,14 @@ def test_settings_add_up_stay_as_typed_and_keep_the_token_apart(tmp_path, monkey
     (config := folder / "worker.yaml").write_text(edited := config.read_text() + "# Mine.\nthreads: 3\n")
     install(tmp_path, "worker")
     assert config.read_text() == edited
-    install(tmp_path, "worker", "--memory", "2 GB")
+    install(tmp_path, "worker", "--memory", "2 GB", "--drain-timeout", "10m")
     settings = WorkerSettings.load({}, config, {})
     assert (settings.name, settings.zone, settings.share) == ("007", "no", Path("/usr/share"))
     assert (settings.threads, settings.memory) == (3, {"*": 2 * 10**9})
     assert (folder / "worker.yaml.old").read_text() == edited
     assert [each.name for each in tmp_path.rglob("*") if each.is_file() and TOKEN in each.read_text()] == ["join.token"]
-    assert (folder / "join.token").stat().st_mode & 0o777 == 0o600
-    assert "User=root" in unit.read_text()
+    assert {each.stat().st_mode & 0o777 for each in folder.iterdir()} == {0o600}
+    assert {"User=root", "TimeoutStopSec=630"} <= {*unit.read_text().splitlines()}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ print(len(Client().model("llama").generate([5, 6], max_tokens=4, ignore_eos=True
     with Machine(tmp_path, share) as machine:
         machine.succeeds("""mkdir -m 700 /home/admin; cd /home/admin
             openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=lab -keyout ca.key -out ca.pem
-            tensorherd service install coordinator --ca-certificate ca.pem --ca-key ca.key
+            tensorherd service install coordinator --ca-certificate ca.pem --ca-key ca.key --http 127.0.0.1:80
             tensorherd ca | cmp - ca.pem
             rm ca.key
             tensorherd service install worker --join /var/lib/tensorherd-coordinator/join.token --name a \\
@@ -110,6 +110,13 @@ print(len(Client().model("llama").generate([5, 6], max_tokens=4, ignore_eos=True
         wait_for(has_measured, 200)
         assert "[0] nobody" in machine.succeeds(job)
         assert "the port is in use" in machine.run("tensorherd service install worker --listen 127.0.0.1:7450").stderr
+        wait_for(has_measured, 200)  # As it was before that mistake.
+
+        machine.succeeds("cp /var/lib/tensorherd-coordinator/join.token /etc/tensorherd; tensorherd node remove a")
+        wait_for(lambda: "=78" in machine.succeeds("systemctl show -p ExecMainStatus tensorherd-worker"), 60)
+        assert status()["nodes"] == []
+        machine.succeeds("tensorherd service install worker --join /etc/tensorherd/join.token")
+        assert [each["name"] for each in status()["nodes"]] == ["a"]
         machine.succeeds("tensorherd service uninstall worker; test -f /var/lib/tensorherd-worker/identity.json")
         assert machine.run("systemctl is-active tensorherd-worker").returncode
 

@@ -12,6 +12,8 @@ import torch
 from tensorherd import Client, ConfigError, Incompatible, LocalCluster, Unavailable, release
 from tensorherd.coordinator.adoption import adopted, renewed
 from tensorherd.coordinator.authority import Authority
+from tensorherd.coordinator.restoring import restore
+from tensorherd.settings import CoordinatorSettings
 from tensorherd.tokens import Token
 from tensorherd.units import Address
 from tensorherd.v1.state_pb2 import NodeRecord
@@ -123,6 +125,12 @@ def test_a_ca_that_cannot_serve_is_refused_with_the_cause(tmp_path):
         renewed(Authority.create(), good)
 
 
+@needs_openssl
+def test_a_stale_certificate_does_not_undo_a_renewal(tmp_path):
+    longer = adopted(*make(tmp_path, "herd", IS_CA, days=900))
+    assert renewed(longer, make(tmp_path, "herd", IS_CA, days=30)[0]).chain == longer.chain
+
+
 def test_a_renewal_counts_only_for_the_pinned_key():
     ours, theirs = Authority.create(), Authority.create()
     forged = Authority(ours.pinned, theirs.key, theirs.pinned).credentials(certificates.COORDINATOR, 60)
@@ -145,7 +153,10 @@ def test_workers_follow_a_coordinator_that_is_restored_elsewhere_but_not_while_t
         succeeds("login", local.token, env=home)
         wait_for(lambda: all(each.addresses for each in stored_nodes(old)))
         old.backup(tmp_path / "backup")
-        succeeds("restore", tmp_path / "backup", "--dir", tmp_path / "new/coordinator")
+        succeeds("restore", tmp_path / "backup", "--dir", tmp_path / "new/coordinator", "--take-over")
+        restore(tmp_path / "backup", CoordinatorSettings(dir=tmp_path / "drill/coordinator"))
+        with LocalCluster(0, dir=tmp_path / "drill") as drill:
+            assert [list(each.addresses) for each in stored_nodes(Client(drill.token))] == [[], []]
         identities = [IdentityFile(each.dir).read() for each in local.workers.values()]
         with LocalCluster(0, dir=tmp_path / "new") as moved, Client(moved.token) as new:
             wait_for(lambda: all("stays with its own" in each.log.read_text() for each in local.workers.values()))

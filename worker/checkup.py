@@ -11,7 +11,7 @@ from tensorherd.settings import MEMBER_PORTS, WorkerSettings
 from tensorherd.store.peers import Peer
 from tensorherd.tasks import in_thread
 from tensorherd.units import Address
-from tensorherd.v1.diagnosis_pb2 import HostReport, Reached, ReachRequest
+from tensorherd.v1.diagnosis_pb2 import HostReport, PortRange, Reached, ReachRequest
 from tensorherd.wire.server import bind_free
 
 OPEN_SECONDS = 30
@@ -33,14 +33,19 @@ class Checkup:
         settings = self._settings
         report = await in_thread(lambda: examine(settings.dir, computes=settings.computes))
         self.close()
-        ranges = (settings.port_range, *[MEMBER_PORTS] * ("jobs" in settings.role))
-        for ports in (each for each in ranges if len(each) >= ROOMY_PORTS or not each[0]):
-            with contextlib.suppress(ConfigError):
-                self._spares.append(spare := bind_free(settings.listen.host, ports[len(ports) // 2 :]))
-                named = f"{ports[0]}-{ports[-1]}" if ports[0] else "1024-65535"
-                report.spare_ports.add(port=spare.getsockname()[1], range=named)
+        report.wants_gpus = settings.computes and not settings.device
+        self._open(report.ports, settings.port_range)
+        if "jobs" in settings.role:
+            self._open(report.member_ports, MEMBER_PORTS)
         self._closing = asyncio.get_running_loop().call_later(OPEN_SECONDS, self.close)
         return report
+
+    def _open(self, told: PortRange, ports: range) -> None:
+        told.name = f"{ports[0]}-{ports[-1]}" if ports[0] else "1024-65535"
+        if len(ports) >= ROOMY_PORTS or not ports[0]:
+            with contextlib.suppress(ConfigError):
+                self._spares.append(bind_free(self._settings.listen.host, ports[len(ports) // 2 :]))
+                told.spare = self._spares[-1].getsockname()[1]
 
     def close(self) -> None:
         if self._closing:

@@ -5,16 +5,21 @@ nothing else: it starts no thread and touches neither gRPC nor a GPU. Children a
 """
 
 import asyncio
+import contextlib
 import importlib
 import multiprocessing
 import os
 import signal
 import socket
 import sys
+from multiprocessing import resource_tracker
 from multiprocessing.process import BaseProcess
+
+import psutil
 
 from tensorherd.errors import TensorherdError
 from tensorherd.settings import WorkerSettings
+from tensorherd.tasks import in_thread
 from tensorherd.v1.node_pb2 import Peer
 from tensorherd.v1.shard_pb2 import Task, TaskReport
 from tensorherd.wire.status import from_message
@@ -88,7 +93,7 @@ class Children:
         output, pipe = Output(heard), await Pipe.over(ours)
         process = self._context.Process(target=_enter, args=(theirs, spoken, self._settings), daemon=True)  # type: ignore[attr-defined]
         try:
-            await asyncio.to_thread(_start, process, theirs, spoken)
+            await in_thread(_start, process, theirs, spoken)
         except BaseException:
             pipe.close()
             raise
@@ -111,7 +116,17 @@ class Children:
             await child.stop()
 
 
+def end_descendants() -> None:
+    """The warm process would notice that the agent has gone only once it has imported everything."""
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
 def _start(process: BaseProcess, theirs: socket.socket, spoken: socket.socket) -> None:
+    # Ctrl-C is the agent's to handle. The warm process inherits this thread's mask, which the tracker's start clears.
+    resource_tracker.ensure_running()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     with theirs, spoken:
         try:
             process.start()

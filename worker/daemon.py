@@ -31,7 +31,7 @@ from tensorherd.wire.certificates import COORDINATOR, holder_name
 from tensorherd.wire.link import receive
 from tensorherd.wire.server import Call, Context, Server, check_free
 from tensorherd.worker.checkup import Checkup, reach
-from tensorherd.worker.children import Children
+from tensorherd.worker.children import Children, end_descendants
 from tensorherd.worker.hardware import SAMPLES, Hardware, disk_bandwidth, usable_cores
 from tensorherd.worker.jobs.folders import job_user
 from tensorherd.worker.jobs.launcher import Launcher
@@ -65,7 +65,10 @@ def run_worker(settings: WorkerSettings) -> None:
     job_user(settings)
     resolved = settings.model_copy(update={"threads": settings.threads or usable_cores()})
     agent = Agent(resolved)
-    run_daemon(settings, settings.dir, agent.serve, agent.drain)
+    try:
+        run_daemon(settings, settings.dir, agent.serve, agent.drain)
+    finally:
+        end_descendants()
 
 
 class Agent:

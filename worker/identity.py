@@ -29,7 +29,7 @@ class IdentityFile:
     """The agent writes it. Its shards read it for each connection, and so follow its renewals."""
 
     def __init__(self, directory: Path) -> None:
-        self.path = directory / "identity.json"
+        self.path, self.removed = directory / "identity.json", directory / "identity.removed"
 
     def read(self) -> Identity:
         try:

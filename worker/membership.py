@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import grpc
 
-from tensorherd.errors import AlreadyExists, ConfigError, TensorherdError, Unauthenticated, Unavailable
+from tensorherd.errors import AlreadyExists, ConfigError, StaysRemoved, TensorherdError, Unauthenticated, Unavailable
 from tensorherd.settings import WorkerSettings
 from tensorherd.tasks import in_thread, run_together, wait_for_event
 from tensorherd.tokens import Token
@@ -57,6 +57,10 @@ class Membership:
         if known and known.token:
             self._take_settings(known)
             return known
+        if self.identity.removed.exists() and not self._settings.rejoin:
+            raise StaysRemoved(
+                "this worker was removed from the cluster; run `tensorherd service install worker --join TOKEN`"
+            )
         if not self._settings.join:
             raise ConfigError(f"{self._settings.dir} has not joined a cluster yet; give --join TOKEN")
         name = self._settings.name or re.sub(r"[^A-Za-z0-9._-]", "-", socket.gethostname())[:63]
@@ -88,7 +92,7 @@ class Membership:
                 lost, self.attached = self.attached, False
                 # Only our own coordinator's refusal counts, not a stranger's at its address.
                 if isinstance(error, Unauthenticated) and reached:
-                    self.identity.path.replace(self.identity.path.with_suffix(".removed"))
+                    self.identity.path.replace(self.identity.removed)
                     raise Unauthenticated("this worker was removed from the cluster; it may --join again") from None
                 if str(error) != last_problem:
                     log.warning("%s; trying again", last_problem := str(error))
@@ -156,7 +160,10 @@ class Membership:
         while True:
             assignment: Assignment = await stream.read()
             if not is_current(assignment.epoch, self._epoch):
-                raise Unavailable(f"refused an assignment of term {assignment.epoch.term}, which is out of date")
+                raise Unavailable(
+                    f"refused an assignment of term {assignment.epoch.term}, which is out of date "
+                    "(if that coordinator is the right one, restart this worker)"
+                )
             if assignment.coordinators != self._coordinators:
                 self._coordinators = list(assignment.coordinators)
                 self._learn(map(Address.parse, self._coordinators))

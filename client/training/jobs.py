@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tensorherd.client.requests import named
 from tensorherd.client.training.workdir import pack
 from tensorherd.errors import InvalidRequest, NeedsUpload, Unavailable, look_up
 from tensorherd.specs import PublicationSpec
@@ -80,9 +81,9 @@ class Jobs:
             request.cursors[reply.node] = reply.cursor
             return True
 
-        replies = self._client.connection.resumed("Logs", LogRequest(job=name, follow=follow), note)
+        replies = self._client.connection.resumed("Logs", LogRequest(job=named(name).name, follow=follow), note)
         return (line for reply in replies for line in reply.lines if rank is None or line.rank in (rank, -1))
 
     def cancel(self, name: str) -> None:
         """Return when its processes have gone."""
-        self._client.connection.call("Cancel", LogRequest(job=name), long=True)
+        self._client.connection.call("Cancel", LogRequest(job=named(name).name), long=True)

@@ -9,14 +9,17 @@ import tempfile
 from pathlib import Path
 
 from tensorherd.errors import InvalidRequest, NotFound
-from tensorherd.files import is_within
+from tensorherd.files import expanded, is_within
 from tensorherd.units import format_size
 
 MAX_BYTES, MAX_FILES = 2**28, 50_000
 
 
 def pack(given: str | None) -> bytes:
-    folder = Path(given or ".").expanduser().resolve()
+    try:
+        folder = expanded(given or ".").resolve()
+    except ValueError as error:
+        raise InvalidRequest(f"workdir: {error}") from None
     if not folder.is_dir():
         raise NotFound(f"there is no folder {folder}")
     if given is None and folder in (Path.home(), Path("/")):

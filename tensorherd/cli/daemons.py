@@ -35,7 +35,12 @@ def coordinator(config: Config = None, **flags: Any) -> None:
 @app.command()
 @flags_of(CoordinatorSettings, without=[key for key in CoordinatorSettings.model_fields if not re.match(_STORAGE, key)])
 def restore(
-    file: Annotated[Path, typer.Argument(help="From `tensorherd backup`.")], config: Config = None, **flags: Any
+    file: Annotated[Path, typer.Argument(help="From `tensorherd backup`.")],
+    take_over: Annotated[
+        bool, typer.Option("--take-over", help="Call the workers to a new address. Leave it out for a drill.")
+    ] = False,
+    config: Config = None,
+    **flags: Any,
 ) -> None:
     """Fill an empty directory or etcd from a backup.
 
@@ -44,7 +49,7 @@ def restore(
     settings = CoordinatorSettings.load(flags, config, os.environ)
     from tensorherd.coordinator.restoring import restore
 
-    restore(file, settings)
+    restore(file, settings, take_over=take_over)
     print("Restored. Start the coordinator; once its catalog looks right, run `tensorherd weights collect`.")
 
 

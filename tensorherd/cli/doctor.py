@@ -9,7 +9,7 @@ import typer
 from tensorherd.cli.display import connect, print_json, printable
 from tensorherd.cli.flags import Json
 from tensorherd.cli.names import deployments
-from tensorherd.errors import Incompatible, PermissionDenied, TensorherdError, Unauthenticated
+from tensorherd.errors import Incompatible, PermissionDenied, TensorherdError, Unauthenticated, look_up
 from tensorherd.settings import COORDINATOR_PORT, state_home
 
 if TYPE_CHECKING:
@@ -80,7 +80,15 @@ def logs(
     """
     from tensorherd.wire.messages import plain
 
-    found = connect().failures()
+    found = (client := connect()).failures()
+    if name:
+        status = client.status()
+        known = [
+            *(each.name for each in found.failures),
+            *(each.name for each in status.nodes),
+            *(each.name for each in status.deployments),
+        ]
+        look_up("deployment, worker or failed model", name, dict.fromkeys(known))
     failures = [each for each in found.failures if name in (None, each.name, each.node)]
     if as_json:
         print_json({"failures": list(map(plain, failures)), "silent": list(found.silent)})
@@ -90,11 +98,6 @@ def logs(
         print(printable(f"{when}  {each.node}, {each.shard}: {each.error}"))
         print("".join(f"    {printable(line)}\n" for line in each.lines))
     if not failures:
-        others = sorted({each.name for each in found.failures})
-        print(
-            printable(
-                f"No failure is known for {name}, only for {', '.join(others)}." if others else "No shard has failed."
-            )
-        )
+        print(printable(f"No shard{f' of {name}' * bool(name)} has failed."))
     if found.silent:
         print(f"Not asked, since they do not answer: {', '.join(found.silent)}.")

@@ -16,8 +16,13 @@ def main() -> None:
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)
     except TensorherdError as error:
-        sys.exit(f"error: {printable(str(error))}")
+        _fail(str(error), error.exit_status)
     except OSError as error:
         if not error.strerror:
             raise
-        sys.exit(printable(": ".join(map(str, filter(None, ("error", error.filename, error.strerror))))))
+        _fail(f"{error.filename}: {error.strerror}" if error.filename else error.strerror)
+
+
+def _fail(message: str, status: int = 1) -> None:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    sys.exit(status)

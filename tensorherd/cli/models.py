@@ -62,11 +62,13 @@ def apply(
 def _showing(work: str) -> Iterator[dict[str, Any]]:
     from tensorherd.cli.progress import DeployProgress
 
+    bars = DeployProgress()
     try:
-        with DeployProgress() as bars:
+        with bars:
             yield {"progress": bars.show, "upload_progress": bars.show_upload}
     except KeyboardInterrupt:
-        print(f"The {work} goes on; see `tensorherd status`.", file=sys.stderr)
+        if bars.accepted:
+            print(f"The {work} goes on; see `tensorherd status`.", file=sys.stderr)
         raise
 
 

@@ -35,12 +35,13 @@ class Bars:
 
 
 class DeployProgress(Bars):
-    _told = False
+    accepted = False
+    """The coordinator has taken the work on."""
 
     def show(self, status: DeploymentStatus) -> None:
-        if not status.replicas and not self._told:
-            self._told = True
+        if not status.replicas and not self.accepted:
             self._progress.console.print("Checking the model and planning...", highlight=False)
+        self.accepted = True
         for replica in status.replicas:
             for stage, shard in enumerate(replica.shards):
                 label = f"{shard.node} {shard.device}, layers {shard.layers[0]}-{shard.layers[1] - 1}"

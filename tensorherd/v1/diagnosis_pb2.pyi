@@ -50,13 +50,17 @@ class HostReport(_message.Message):
     DISK_FREE_FIELD_NUMBER: _builtins.int
     DISK_ERROR_FIELD_NUMBER: _builtins.int
     GRAPHICS_FIELD_NUMBER: _builtins.int
-    SPARE_PORTS_FIELD_NUMBER: _builtins.int
+    PORTS_FIELD_NUMBER: _builtins.int
+    MEMBER_PORTS_FIELD_NUMBER: _builtins.int
+    WANTS_GPUS_FIELD_NUMBER: _builtins.int
     clock: _builtins.float
     """Seconds since 1970."""
     directory: _builtins.str
     """Its directory, the free bytes there, and why no file can be written there, if that is so."""
     disk_free: _builtins.int
     disk_error: _builtins.str
+    wants_gpus: _builtins.bool
+    """No --device keeps it from its GPUs."""
     @_builtins.property
     def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """By the name of the package: tensorherd, torch and transformers."""
@@ -64,9 +68,11 @@ class HostReport(_message.Message):
     @_builtins.property
     def graphics(self) -> Global___Graphics: ...
     @_builtins.property
-    def spare_ports(self) -> _containers.RepeatedCompositeFieldContainer[Global___SparePort]:
-        """A free port of each range that it may listen on. They accept connections for a short while."""
+    def ports(self) -> Global___PortRange:
+        """Of a worker: the range of its agent and shards, and with the role `jobs`, that of groups' members."""
 
+    @_builtins.property
+    def member_ports(self) -> Global___PortRange: ...
     def __init__(
         self,
         *,
@@ -76,11 +82,13 @@ class HostReport(_message.Message):
         disk_free: _builtins.int = ...,
         disk_error: _builtins.str = ...,
         graphics: Global___Graphics | None = ...,
-        spare_ports: _abc.Iterable[Global___SparePort] | None = ...,
+        ports: Global___PortRange | None = ...,
+        member_ports: Global___PortRange | None = ...,
+        wants_gpus: _builtins.bool = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["graphics", b"graphics"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["graphics", b"graphics", "member_ports", b"member_ports", "ports", b"ports"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "directory", b"directory", "disk_error", b"disk_error", "disk_free", b"disk_free", "graphics", b"graphics", "spare_ports", b"spare_ports", "versions", b"versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "directory", b"directory", "disk_error", b"disk_error", "disk_free", b"disk_free", "graphics", b"graphics", "member_ports", b"member_ports", "ports", b"ports", "versions", b"versions", "wants_gpus", b"wants_gpus"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -123,27 +131,28 @@ class Graphics(_message.Message):
 Global___Graphics: _TypeAlias = Graphics  # noqa: Y015
 
 @_typing.final
-class SparePort(_message.Message):
+class PortRange(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    PORT_FIELD_NUMBER: _builtins.int
-    RANGE_FIELD_NUMBER: _builtins.int
-    port: _builtins.int
-    range: _builtins.str
+    NAME_FIELD_NUMBER: _builtins.int
+    SPARE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
     """As "7451-7474"."""
+    spare: _builtins.int
+    """One of them that accepts connections for a short while, or 0."""
     def __init__(
         self,
         *,
-        port: _builtins.int = ...,
-        range: _builtins.str = ...,
+        name: _builtins.str = ...,
+        spare: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["port", b"port", "range", b"range"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "spare", b"spare"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
-Global___SparePort: _TypeAlias = SparePort  # noqa: Y015
+Global___PortRange: _TypeAlias = PortRange  # noqa: Y015
 
 @_typing.final
 class ReachRequest(_message.Message):

@@ -2,10 +2,7 @@
 
 import gc
 import importlib
-import signal
 
-# Ctrl-C is the agent's to handle.
-signal.signal(signal.SIGINT, signal.SIG_IGN)
 for name in (
     "tensorherd.worker.shard.process",
     "torch._dynamo",
