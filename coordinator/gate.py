@@ -15,13 +15,14 @@ from tensorherd.coordinator.access import Access, may_call
 from tensorherd.coordinator.ledger import Changes, Ledger
 from tensorherd.coordinator.metrics import Metrics
 from tensorherd.coordinator.router import Router
+from tensorherd.coordinator.storage import MOST_CHANGES
 from tensorherd.errors import Overloaded, PermissionDenied, Unavailable, look_up
 from tensorherd.v1.cluster_pb2 import TokenInfo
 from tensorherd.v1.inference_pb2 import GenerateRequest, Piece
 
 log = logging.getLogger(__name__)
 
-SAVE_SECONDS, SAVED_AT_ONCE = 10, 50
+SAVE_SECONDS = 10
 
 
 @dataclass
@@ -94,7 +95,7 @@ class Gate:
 
     async def save(self) -> None:
         """Add what has been used to the tokens' records."""
-        while taken := {key: self._unsaved.pop(key) for key in list(itertools.islice(self._unsaved, SAVED_AT_ONCE))}:
+        while taken := {key: self._unsaved.pop(key) for key in list(itertools.islice(self._unsaved, MOST_CHANGES))}:
             try:
                 await self._ledger.change(lambda taken=taken: self._with_usage(taken))  # type: ignore[misc]
             except Unavailable:

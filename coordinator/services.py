@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator
 
 from google.protobuf.empty_pb2 import Empty
-from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError
 
 from tensorherd.coordinator.access import GRANTS, Access, may_call
@@ -19,7 +18,7 @@ from tensorherd.coordinator.ledger import Changes
 from tensorherd.coordinator.placements import shards_of
 from tensorherd.coordinator.state import Node
 from tensorherd.errors import DoesNotFit, InUse, InvalidRequest
-from tensorherd.specs import MAX_INPUT_BYTES, DeploymentSpec, TokenSpec
+from tensorherd.specs import MAX_INPUT_BYTES, DeploymentSpec, TokenSpec, values_of
 from tensorherd.tasks import wait_for_event
 from tensorherd.units import format_size
 from tensorherd.v1.cluster_pb2 import (
@@ -40,6 +39,7 @@ from tensorherd.v1.inference_pb2 import GenerateRequest, Piece, Slice
 from tensorherd.v1.plan_pb2 import PlanReply, PlanRequest
 from tensorherd.weights.names import describe
 from tensorherd.wire.channels import MAX_MESSAGE_BYTES
+from tensorherd.wire.outline import parse_large
 from tensorherd.wire.server import Call, Context
 
 
@@ -64,7 +64,7 @@ class InferenceService:
             if len(data) > MAX_INPUT_BYTES + MAX_MESSAGE_BYTES:
                 raise InvalidRequest(f"a request holds at most {format_size(MAX_INPUT_BYTES)}")
         try:
-            request = GenerateRequest.FromString(bytes(data))
+            request = parse_large(GenerateRequest, bytes(data), MAX_MESSAGE_BYTES)
         except DecodeError:
             raise InvalidRequest("the slices do not make up a request") from None
         del data
@@ -103,7 +103,7 @@ class ClusterService:
         return self._deployments.deploy(DeploymentSpec.from_struct(request.spec))
 
     def Update(self, request: DeployRequest, _: Context) -> AsyncIterator[DeploymentStatus]:
-        return self._deployments.update(MessageToDict(request.spec))
+        return self._deployments.update(values_of(request.spec))
 
     async def Undeploy(self, request: Named, _: Context) -> Empty:
         await self._deployments.undeploy(request.name)

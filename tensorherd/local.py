@@ -41,7 +41,8 @@ class Daemon:
         (CoordinatorSettings if self.kind == "coordinator" else WorkerSettings).parse(self.settings, error=ConfigError)
         make_directory(self.dir)
         config = self.dir / "config.yaml"
-        config.write_text(json.dumps({**self.settings, "dir": self.dir, "exit_with_stdin": True}, default=str))
+        written = {**self.settings, "dir": str(self.dir), "exit_with_stdin": True}
+        config.write_text(json.dumps(written, ensure_ascii=False), "utf-8")  # YAML has no surrogate pairs.
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
                 [*self.launcher, sys.executable, "-P", "-m", "tensorherd", self.kind, "--config", config],

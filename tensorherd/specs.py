@@ -9,6 +9,7 @@ from google.protobuf.struct_pb2 import Struct
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from tensorherd.cuts import Cut, check_cuts
+from tensorherd.errors import InvalidRequest
 from tensorherd.fields import CommaSeparated, Declared, Duration, Lowercase, Name, Pairs, Size, Text, from_text
 from tensorherd.retries import Backoff, Growth
 
@@ -34,6 +35,13 @@ Shards = Annotated[
 Scope = Literal["infer", "monitor", "operator", "admin", "join"]
 
 
+def values_of(struct: Struct) -> dict[str, Any]:
+    try:
+        return MessageToDict(struct)
+    except ValueError:
+        raise InvalidRequest("a number is infinite, or not a number") from None
+
+
 class Spec(Declared):
     """Travels and is stored as a protobuf Struct."""
 
@@ -44,7 +52,7 @@ class Spec(Declared):
 
     @classmethod
     def from_struct(cls, struct: Struct) -> Self:
-        return cls.parse(MessageToDict(struct))
+        return cls.parse(values_of(struct))
 
 
 class Tower(Declared):

@@ -88,10 +88,10 @@ def test_names_that_look_like_other_things_stay_from_a_file_to_the_status(share,
         encoding="utf-16",
         newline="\r\n",
     )
-    with LocalCluster([{"name": "null", "zone": "no", "label": {"007": "~"}}], share=share) as local:
+    with LocalCluster([{"name": "null", "zone": "no", "label": {"007": "~", "a": "🦙"}}], share=share) as local:
         succeeds("apply", "-f", file, token=local.token)
         status, shown = Client(local.token).status().to_dict(), succeeds("status", token=local.token)
     [node], [deployment], [job] = status["nodes"], status["deployments"], status["jobs"]
-    assert (node["name"], node["zone"], node["labels"]) == ("null", "no", {"007": "~"})
+    assert (node["name"], node["zone"], node["labels"]) == ("null", "no", {"007": "~", "a": "🦙"})
     assert (deployment["name"], deployment["spec"]["nodes"], job["name"]) == ("1.10", ["null"], "1e3")
     assert {"null", "1.10"} <= set(shown.split())

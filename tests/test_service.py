@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from tensorherd import ConfigError
 from tensorherd.cli.app import app
+from tensorherd.cli.systemd import Service
 from tensorherd.settings import WorkerSettings
 from tensorherd.tokens import Token
 from tensorherd.units import Address
@@ -63,7 +64,6 @@ def test_settings_add_up_stay_as_typed_and_keep_the_token_apart(tmp_path, monkey
     [
         (["worker"], "give --join"),
         (["worker", "--join", TOKEN, "--memory", "lots"], "--memory: memory: 'lots' is not a size"),
-        (["worker", "--join", TOKEN, "--share", "/tmp/models"], "would not see /tmp/models"),
         (["worker", "--join", TOKEN, "--dir", "/srv/a\nExecStartPre=/bin/false"], "cannot hold"),
         (["worker", "--user", "--join", TOKEN, "--role", "jobs", "--job-user", "x", "--job-dir", "/srv"], "as root"),
     ],
@@ -72,6 +72,11 @@ def test_a_mistake_is_named_and_nothing_is_written(tmp_path, arguments, cause):
     with pytest.raises(ConfigError, match=cause):
         install(tmp_path, *arguments)
     assert not any(tmp_path.iterdir())
+
+
+def test_what_a_user_made_by_systemd_could_not_reach_is_refused():
+    with pytest.raises(ConfigError, match="would not see /tmp/models"):
+        Service("worker", of_user=False).unit(WorkerSettings(share="/tmp/models"), None)
 
 
 @pytest.mark.long

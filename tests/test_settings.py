@@ -109,6 +109,7 @@ def test_flags_win_over_variables_which_win_over_the_file(load):
         ("\nmemory: plenty", "line 2: memory: 'plenty' is not a size"),
         ("device: [tpu]", "'tpu' is not cpu, cuda:N or mps"),
         ("name: ../x", "is not a name"),
+        ("dir: ~nobody-here/a", "line 1: dir: ~nobody-here is no user's home"),
         ("- a", "key: value"),
         ("label:\n\track: 1", "line 2: it is indented with a tab"),
         ("name: a\nzone: caf\xe9".encode("latin-1"), "w.yaml: line 2 is not UTF-8"),

@@ -110,7 +110,11 @@ def _as_system_user(settings: Settings, run_as: str | None) -> Edits:
     if any(_is_under(path, _HOMES) for path in (*read, *written)):
         edits["ProtectHome"] = ["read-only"]
     if temporary := [path for path in (*read, *written) if _is_under(path, _TEMPORARY)]:
-        raise ConfigError(f"a service has a /tmp of its own, and would not see {temporary[0]}; move that")
+        if not run_as:
+            raise ConfigError(
+                f"a service has a /tmp of its own, and would not see {temporary[-1]}; move that, or add --run-as USER"
+            )
+        edits["PrivateTmp"] = []
     if getattr(settings, "job_user", None):
         if run_as != "root":
             raise ConfigError("--job-user needs --run-as root, since only root can run a job as another user")

@@ -29,7 +29,9 @@ from tensorherd.v1.inference_pb2 import Chat, GenerateRequest
 from tensorherd.v1.link_pb2 import Tensor
 from tensorherd.weights import pickles
 from tensorherd.weights.checkpoint import INDEX, SINGLE, Checkpoint, Layout
+from tensorherd.wire.channels import MAX_MESSAGE_BYTES
 from tensorherd.wire.codecs import compress
+from tensorherd.wire.outline import parse_large
 from tensorherd.wire.tensors import decode
 from tests.support.parsers import WEIGHTS, Files, checkpoint, saved
 
@@ -65,6 +67,18 @@ def read_chunk(coding, size, payload):
     Chunk(bytes(base.packed[:44]) + bytes([coding, 1]) + size.to_bytes(4, "little") + payload).raw(base)
 
 
+def large(data):
+    parse_large(GenerateRequest, data, MAX_MESSAGE_BYTES)
+
+
+def ids(count):
+    return GenerateRequest(token_ids={"ids": [1] * count}).SerializeToString()
+
+
+def image(size):
+    return GenerateRequest(chat={"messages": [{"parts": [{"image": bytes(size)}]}]}).SerializeToString()
+
+
 def zipped():
     with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("a/data.pkl", bytes(1000))
@@ -90,6 +104,10 @@ def formats():
         "a token file without end": (Token.given, lambda: "/dev/zero", "larger than"),
         "a wide Struct": (DeploymentSpec.from_struct, lambda: struct(nodes=[0] * 40_000), "values"),
         "commas in a Struct": (DeploymentSpec.from_struct, lambda: struct(labels="!=," * 10**6), "values"),
+        "NaN in a Struct": (DeploymentSpec.from_struct, lambda: struct(stages=float("nan")), "not a number"),
+        "a request of empty texts": (large, lambda: GenerateRequest(texts=[{}]).SerializeToString() * 2**24, "parts"),
+        "a request of token ids": (large, lambda: ids(2**20) * 32, "numbers"),
+        "a request with images": (large, lambda: ids(2**20) + image(2**24), "^read$"),
         "a long duration": (DeploymentSpec.from_struct, lambda: struct(retry_delay="1" * 2**22), "not a duration"),
         "a deep body": (chat, lambda: b"[" * 100_000, "recursion"),
         "a wide body": (chat, lambda: b"[" + b"[]," * 10**7, "commas"),
@@ -139,8 +157,11 @@ def models():
     from transformers import AutoTokenizer
 
     from tensorherd.worker.engine.metadata import read_config, read_tokenizer
+    from tensorherd.worker.engine.model.examples import Examples
+    from tensorherd.worker.engine.pooling import Pooling
+    from tensorherd.worker.engine.requests.inputs import Inputs
     from tensorherd.worker.engine.requests.prompts import Prompts
-    from tests.support.models import SMOL, hub_folder
+    from tests.support.models import SMOL, hub_folder, tiny_model
     from tests.support.scripted import TEMPLATE
 
     prompts = Prompts(AutoTokenizer.from_pretrained(hub_folder(SMOL), chat_template=TEMPLATE), {}, 49152, 2**19)
@@ -161,6 +182,8 @@ def models():
     def config(**values):
         return files("config.json", json.dumps({"model_type": "qwen2", **values}))
 
+    inputs = Inputs(tiny_model("llama"), Examples(files("config.json", "{}")()), 64)
+    pooling = functools.partial(Pooling, generates=False)
     begin(schema({})())
     names, long = [f"k{n}" for n in range(15_000)], chain(12_000, lambda ref: ref)
     return {
@@ -173,6 +196,8 @@ def models():
         "a body of many messages": (chat, lambda: b'{"messages": [' + b'{"role": "a"},' * 200_000 + b"0]}", "parts"),
         "a body of backslashes": (chat, lambda: b'{"a": "\\ud83d' + b"\\\\" * 2**23 + b'"}', "model"),
         "a manifest of one field again and again": (Manifest, lambda: [b"\x08\x01" * 2**20] * 16, "at most"),
+        "inputs that inflate": (inputs.read, lambda: {"input_ids": frame("zstd", 2**28, 2**28)}, "decode to"),
+        "wide modules": (pooling, files("modules.json", "[" + "[]," * 10**7), "commas"),
         "a config of a billion layers": (read_config, config(num_hidden_layers=10**9), "num_hidden_layers"),
         "a tower of a billion layers": (read_config, config(vision_config={"depths": [10**9]}), "depths"),
         "a config of a billion labels": (read_config, config(num_labels=10**9), "num_labels"),

@@ -179,8 +179,8 @@ jobs:
 - {name: null, command: [a, "b"], nodes: "2:4", env: {A: b}, memory: 9 GB, workdir: ~/w}
 """
 SETTINGS = [
-    b"listen: '[::]:7451'\nmemory: {cpu: 1G}\ndevice: cuda\nshare: m\nlabel: [a=b]\nrole: jobs\nadvertise: [a]",
-    b"http: off\netcd: [http://a]\nscale_out_command: a 'b c'\ndir: d\njoin_ttl: 1h30m",
+    b"listen: '[::]:7451'\nmemory: {cpu: 1G}\ndevice: cuda\nshare: ~/m\nlabel: [a=b]\nrole: jobs\nadvertise: [a]",
+    b"http: off\netcd: [http://a]\nscale_out_command: a 'b c'\ndir: ~root/d\njoin_ttl: 1h30m",
 ]
 TOOL = {"type": "function", "function": {"name": "f", "parameters": {"type": "object"}, "strict": True}}
 CALL = {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}}

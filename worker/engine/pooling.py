@@ -1,6 +1,5 @@
 """Makes one vector of a text's hidden states, as the model's files for sentence-transformers say."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +8,7 @@ import torch
 from torch.nn import functional
 
 from tensorherd.errors import BadData, UnsupportedModel
+from tensorherd.jsontext import parse_value
 from tensorherd.weights.source import Source
 from tensorherd.worker.engine.metadata import read_json
 
@@ -68,7 +68,7 @@ class Pooling:
         self._size = general.get("truncate_dim")
         try:
             self.is_chat = _is_chat(text)
-            for module in json.loads(source.read_file(MODULES)) if MODULES in source.files else ():
+            for module in parse_value(source.read_file(MODULES), MODULES) if MODULES in source.files else ():
                 self._add(str(module["type"]), str(module["path"]))
         except (ValueError, TypeError, KeyError, AttributeError, safetensors.SafetensorError) as error:
             raise BadData(f"{MODULES} or a module that it lists cannot be read: {error!r}") from None

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 
 from tensorherd.errors import BadData, InvalidRequest, suggest
+from tensorherd.specs import MAX_INPUT_BYTES
 from tensorherd.v1.link_pb2 import Tensor
-from tensorherd.wire.tensors import decode, dtype_name
+from tensorherd.wire.tensors import decode, decoded_bytes, dtype_name
 from tensorherd.worker.engine.model.examples import Examples, vocabulary
 from tensorherd.worker.engine.model.media import hear
 from tensorherd.worker.engine.model.relay import Tensors
@@ -33,6 +34,8 @@ class Inputs:
         if stray := next((name for name in sorted(given) if name not in self._names), None):
             raise InvalidRequest(f"the model takes no input named {stray[:80]!r}; {suggest(stray, self._names)}")
         try:
+            if (size := sum(map(decoded_bytes, given.values()))) > MAX_INPUT_BYTES:
+                raise BadData(f"the inputs decode to {size} bytes, where a request holds {MAX_INPUT_BYTES}")
             tensors = {name: decode(tensor) for name, tensor in given.items()}
         except BadData as error:
             raise InvalidRequest(str(error)) from None
