@@ -11,13 +11,10 @@ from torch import distributed
 
 from tensorherd.collectives.group import Group
 from tensorherd.collectives.meeting import Meeting
-from tensorherd.errors import Unavailable
 from tensorherd.wire.compression import Compression
 
 PATIENCE = datetime.timedelta(days=1)
 """A member that is lost ends the meeting, so the backend's own timeout has no part to play."""
-EXPLAIN_SECONDS = 3
-"""How long a failure of the backend waits for the meeting's end to explain it."""
 _abandoned: list[Any] = []
 """Dropping a Gloo backend waits for its operations, and one with a frozen peer does not end."""
 
@@ -92,8 +89,7 @@ class DistributedGroup(Group):
                 meeting.waiting = True
             work.wait()
         except RuntimeError as error:
-            meeting.until(bool, EXPLAIN_SECONDS)
-            raise Unavailable(f"{self._name} failed between the tensor ranks: {error}") from None
+            meeting.fail(f"{self._name} failed between the tensor ranks: {error}")
         finally:
             if meeting.ended and work is not None and not work.is_completed():
                 _abandoned.append(self._backend)

@@ -4,6 +4,7 @@ A link hands each message through five threads, whose caches a sweep over the we
 tensor ranks, two in every layer, that takes several times as long as the network.
 """
 
+import functools
 import itertools
 import logging
 import socket
@@ -26,7 +27,7 @@ from tensorherd.wire.server import bind_free
 
 log = logging.getLogger(__name__)
 
-OPEN_SECONDS, POLL_SECONDS, EXPLAIN_SECONDS = 2, 0.2, 3
+OPEN_SECONDS = 2
 _HELLO, _HEADER = struct.Struct("<QI"), struct.Struct("<QQ")
 
 
@@ -61,7 +62,6 @@ class LaneGroup(Group):
     def all_reduce(self, tensor: torch.Tensor) -> None:
         if not self._lanes or not 0 < tensor.nbytes <= DIRECT_BYTES:
             return super().all_reduce(tensor)
-        self.meeting.check()  # Nothing more goes to a rank that has been shut out, though it may still answer.
         own, header = tensor.cpu().contiguous(), _HEADER.pack(next(self._sums), tensor.nbytes)
         try:
             for lane in self._lanes.values():  # Its buffer has room, so this waits for no reader.
@@ -70,16 +70,15 @@ class LaneGroup(Group):
                 own if rank == self.rank else self._receive(self._lanes[rank], header, own) for rank in range(self.size)
             ]
         except OSError as error:
-            self.meeting.until(bool, EXPLAIN_SECONDS)
-            raise Unavailable(f"a connection between the tensor ranks failed: {error}") from None
+            self.meeting.fail(f"a connection between the tensor ranks failed: {error}")
         tensor.copy_(ordered_sum(found))
         return None
 
     def _receive(self, lane: ssl.SSLSocket, header: bytes, like: torch.Tensor) -> torch.Tensor:
         self.meeting.waiting = True
-        if sockets.read_exactly(lane, len(header), self.meeting.check) != header:
+        if sockets.read_exactly(lane, len(header)) != header:
             raise Unavailable("the tensor ranks have fallen out of step")
-        data, self.meeting.waiting = sockets.read_exactly(lane, like.nbytes, self.meeting.check), False
+        data, self.meeting.waiting = sockets.read_exactly(lane, like.nbytes), False
         return torch.frombuffer(data, dtype=like.dtype).view(like.shape)
 
     def _open(self) -> None:
@@ -116,6 +115,7 @@ class LaneGroup(Group):
 
     def _keep(self, rank: int, lane: ssl.SSLSocket) -> ssl.SSLSocket:
         lane.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * DIRECT_BYTES)
-        lane.settimeout(POLL_SECONDS)
+        lane.settimeout(None)
+        self.meeting.at_end(functools.partial(sockets.hang_up, lane))  # Its other end may be a worker that was removed.
         self._lanes[rank] = lane
         return lane

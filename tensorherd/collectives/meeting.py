@@ -3,12 +3,13 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from tensorherd.errors import Unavailable
 from tensorherd.v1.link_pb2 import Envelope, Parcel, Tensor
 
 T = TypeVar("T")
+EXPLAIN_SECONDS = 3
 
 
 class Ended(Unavailable):
@@ -26,6 +27,7 @@ class Meeting:
         self._inboxes = [deque[Tensor]() for _ in range(size)]
         self._values: dict[str, bytes] = {}
         self._changed, self.ended = threading.Condition(), False
+        self._at_end: list[Callable[[], None]] = []
         self.waiting = False
         """For another member, so a stall is not this one's."""
         self._header = Envelope(generation=generation).SerializeToString()
@@ -68,6 +70,11 @@ class Meeting:
         if self.ended:
             raise Ended("a member of the group was lost")
 
+    def fail(self, reason: str) -> NoReturn:
+        """For a connection outside the mesh. If the meeting soon ends, that was the cause, and this raises `Ended`."""
+        self.until(bool, EXPLAIN_SECONDS)
+        raise Unavailable(reason) from None
+
     def wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
@@ -79,6 +86,14 @@ class Meeting:
             self._inboxes[sender].append(parcel.tensors[""])
         self.wake()
 
+    def at_end(self, action: Callable[[], None]) -> None:
+        """It is called from any thread, and at once if the meeting has ended."""
+        self._at_end.append(action)
+        if self.ended:
+            action()
+
     def end(self) -> None:
         self.ended = True
         self.wake()
+        for action in self._at_end:
+            action()

@@ -3,7 +3,6 @@
 import contextlib
 import socket
 import ssl
-from collections.abc import Callable
 
 from tensorherd.units import Address
 
@@ -21,18 +20,12 @@ def accept(context: ssl.SSLContext, plain: socket.socket, seconds: float) -> tup
     return secure, "".join(str(name[1]) for name in (secure.getpeercert() or {}).get("subjectAltName", ()))
 
 
-def read_exactly(connection: ssl.SSLSocket, size: int, waited: Callable[[], None] | None = None) -> bytearray:
-    """`waited` is called whenever the socket's own timeout passes."""
+def read_exactly(connection: ssl.SSLSocket, size: int) -> bytearray:
     left = memoryview(data := bytearray(size))
     while left:
-        try:
-            if not (count := connection.recv_into(left)):
-                raise ConnectionResetError("the connection was closed")
-            left = left[count:]
-        except TimeoutError as error:
-            if error.errno or not waited:  # With a number, it is the system that has given up.
-                raise
-            waited()
+        if not (count := connection.recv_into(left)):
+            raise ConnectionResetError("the connection was closed")
+        left = left[count:]
     return data
 
 
