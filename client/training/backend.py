@@ -17,7 +17,8 @@ from tensorherd.client.blocking import Client
 from tensorherd.client.training.group import Group
 from tensorherd.client.training.ranks import name_of_run
 from tensorherd.client.training.store import Store
-from tensorherd.collectives.team import COMPRESSIONS
+from tensorherd.collectives.routes import ALGORITHMS
+from tensorherd.collectives.team import COMPRESSIONS, one_of
 from tensorherd.errors import InvalidRequest, Unavailable
 
 NAME = "tensorherd"
@@ -182,6 +183,9 @@ class ProcessGroup(_TorchGroup):  # type: ignore[misc]
         thread.start()
         return work
 
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> _Work:
+        raise InvalidRequest("this backend receives only from a rank that is named; give src")
+
     # The names that the dispatcher's own operations, and torch before 2.13, call them by.
     allreduce_coalesced, alltoall_base = allreduce, all_to_all_single
     _allgather_base, allgather_into_tensor_coalesced = all_gather_single, all_gather_single_coalesced
@@ -223,8 +227,8 @@ def init_process_group(
     timeout: float = 600,
 ) -> None:
     """In place of torch's own, with the rank and the size from torchrun's variables."""
-    if compress not in COMPRESSIONS:
-        raise InvalidRequest(f"compress is one of {', '.join(COMPRESSIONS)}, not {compress!r}")
+    one_of("compress", compress, COMPRESSIONS)
+    one_of("algorithm", algorithm, ["auto", *ALGORITHMS])
     if not {"RANK", "WORLD_SIZE"} <= os.environ.keys():
         raise InvalidRequest("RANK and WORLD_SIZE are not set; run this with `tensorherd job submit`, or torchrun")
     client, rank, size = Client(token), int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])

@@ -1,8 +1,4 @@
-"""The collectives of a training group. Every member makes the same calls in the same order, from one thread at a time.
-
-Each call begins with every member telling every other what it is about to do. So a mismatch raises on them all, before
-anything has moved, and the group goes on.
-"""
+"""The collectives of a training group. Every member makes the same calls in the same order, one at a time."""
 
 import functools
 import itertools
@@ -14,9 +10,11 @@ from typing import Any
 import torch
 
 from tensorherd.collectives import routes
+from tensorherd.collectives.agreement import Agreement, check_dense, form_of
 from tensorherd.collectives.feedback import Residuals
 from tensorherd.collectives.flow import Combine, Flow, Piece, cut
 from tensorherd.collectives.post import Post
+from tensorherd.collectives.views import flat_view, put_back
 from tensorherd.errors import InvalidRequest, suggest
 from tensorherd.sizes import DIRECT_BYTES
 from tensorherd.v1.group_pb2 import GroupRecord
@@ -35,36 +33,8 @@ OPERATIONS: dict[str, Combine] = {
 }
 COMPRESSIONS = {"none": "exact", "lossless": "exact", "bf16": "bf16", "int8": "int8"}
 TIMED_BYTES = 2**22
-_CALLS, _LETTERS = 0, -1
-"""Boxes. A collective has its number, and what is sent with a tag goes below `_LETTERS`."""
-
-
-def _form(tensor: object) -> Any:
-    plain = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
-    return [str(tensor.dtype).removeprefix("torch."), list(tensor.shape)] if plain else f"a {type(tensor).__name__}"  # type: ignore[attr-defined]
-
-
-def _check_dense(call: str, forms: Sequence[Any]) -> None:
-    if strange := [each for each in forms if isinstance(each, str)]:
-        raise InvalidRequest(f"{call} takes dense tensors, not {strange[0]}")
-
-
-def _flat(tensor: torch.Tensor) -> torch.Tensor:
-    """It shares the tensor's memory where it can."""
-    return _bare(tensor).cpu().resolve_conj().resolve_neg().contiguous().view(-1)
-
-
-def _bare(tensor: torch.Tensor) -> torch.Tensor:
-    """As with Gloo, a write to it is hidden from autograd, and is allowed outside the inference mode that made it."""
-    if not tensor.is_inference() or torch.is_inference_mode_enabled():
-        return tensor.data
-    layout = tensor.storage_offset(), tensor.shape, tensor.stride()
-    return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(tensor.untyped_storage(), *layout)
-
-
-def _put(tensor: torch.Tensor, flat: torch.Tensor) -> None:
-    if tensor.data_ptr() != flat.data_ptr():
-        _bare(tensor).copy_(flat.view(tensor.shape))
+_LETTERS = -1
+"""What is sent with a tag goes to the boxes from this one down."""
 
 
 def _idle_clock() -> float:
@@ -76,7 +46,7 @@ class Team:
     def __init__(self, post: Post, record: GroupRecord, timeout: float) -> None:
         self._post, self._record, self.timeout = post, record, timeout
         self.rank, self.size = post.rank, post.size
-        self._calls, self._residuals = itertools.count(1), Residuals()
+        self._agreement, self._residuals = Agreement(post), Residuals()
         self._codecs = {"none": Compression("none"), "lossless": Compression(min_size=4096)}
         self._rate = record.bandwidth if record.bandwidth > 5 * SLOW_LINK else SLOW_LINK
         """A short probe passes in a shaper's burst, so until a collective is timed only a very fast one counts."""
@@ -95,13 +65,13 @@ class Team:
         branching: int = 2,
     ) -> torch.Tensor:
         """In place. `order` is the ranks round the ring, and `branching` is the tree's."""
-        call = {"call": "all_reduce", "tensor": _form(tensor), "op": op, "algorithm": algorithm, "compress": compress}
+        call = {"call": "all_reduce", "tensor": form_of(tensor), "op": op, "algorithm": algorithm, "compress": compress}
         small = (
             algorithm == "auto"
             and isinstance(call["tensor"], list)
             and tensor.nbytes * max(self.size - 1, 1) <= 4 * DIRECT_BYTES
         )
-        own = _flat(tensor) if isinstance(call["tensor"], list) else torch.empty(0)
+        own = flat_view(tensor) if isinstance(call["tensor"], list) else torch.empty(0)
         number, told = self._agree(
             call | {"order": order, "branching": branching}, bytes(to_bytes(own)) if small else b""
         )
@@ -110,15 +80,15 @@ class Team:
         if small:
             parts = (from_bytes(told[rank], dtype_name(own.dtype), own.shape) for rank in range(self.size))
             total = functools.reduce(combine, parts)
-            _put(tensor, total / divisor if divisor > 1 else total)
+            put_back(tensor, total / divisor if divisor > 1 else total)
             return tensor
         if algorithm == "auto":
             links = (self._record.latency, self._record.bandwidth, self._record.best_bandwidth)
             algorithm = "ring" if order else routes.choose(shape, own.nbytes, *links)
-        route = routes.ALGORITHMS[_one_of("algorithm", algorithm, routes.ALGORITHMS)]
+        route = routes.ALGORITHMS[one_of("algorithm", algorithm, routes.ALGORITHMS)]
         pieces = [Piece(values, *route(shape, at)) for at, values in enumerate(cut(own, self.size, compress))]
         self._run(number, pieces, tensor, compress, combine, divisor)
-        _put(tensor, own)
+        put_back(tensor, own)
         return tensor
 
     def reduce_scatter(
@@ -127,10 +97,10 @@ class Team:
         """One tensor for each rank, or one whose rows are dealt out. Each rank gets the result for its own."""
         parts = self._dealt(tensors)
         number, _ = self._agree(
-            {"call": "reduce_scatter", "tensors": list(map(_form, parts)), "op": op, "compress": compress}
+            {"call": "reduce_scatter", "tensors": list(map(form_of, parts)), "op": op, "compress": compress}
         )
         self._check_count(len(parts))
-        flats, order = [_flat(each) for each in parts], list(self._record.order)
+        flats, order = [flat_view(each) for each in parts], list(self._record.order)
         flats[self.rank], (combine, divisor) = flats[self.rank].clone(), self._check_sum(flats[0], op, compress)
         trees = [routes.ring(routes.Shape(tuple(order)), order.index(rank))[0] for rank in range(self.size)]
         rows = itertools.zip_longest(
@@ -144,20 +114,20 @@ class Team:
 
     def broadcast(self, tensor: torch.Tensor, src: int = 0) -> torch.Tensor:
         """In place, along a chain, so that it takes little longer than to one rank."""
-        number, _ = self._agree({"call": "broadcast", "tensor": _form(tensor), "src": src})
-        order, own = list(self._record.order), _flat(tensor)
+        number, _ = self._agree({"call": "broadcast", "tensor": form_of(tensor), "src": src})
+        order, own = list(self._record.order), flat_view(tensor)
         down = routes.ring(routes.Shape(tuple(order)), order.index(self._check_rank(src)))[1]
         self._run(number, [Piece(each, None, down) for each in cut(own)], tensor, "lossless")
-        _put(tensor, own)
+        put_back(tensor, own)
         return tensor
 
     def all_gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
-        return self._swap({"call": "all_gather", "tensor": _form(tensor)}, [tensor] * self.size)
+        return self._swap({"call": "all_gather", "tensor": form_of(tensor)}, [tensor] * self.size)
 
     def gather(self, tensor: torch.Tensor, dst: int = 0) -> list[torch.Tensor]:
         """The other ranks get an empty list."""
         sends = [tensor if rank == dst else None for rank in range(self.size)]
-        found = self._swap({"call": "gather", "tensor": _form(tensor), "dst": dst}, sends)
+        found = self._swap({"call": "gather", "tensor": form_of(tensor), "dst": dst}, sends)
         return found if self._check_rank(dst) == self.rank else []
 
     def scatter(self, tensors: torch.Tensor | Sequence[torch.Tensor] | None, src: int = 0) -> torch.Tensor:
@@ -181,61 +151,50 @@ class Team:
 
     def send(self, tensor: torch.Tensor, dst: int, tag: int = 0) -> None:
         """It does not wait for the receiver."""
-        own, box = _flat(tensor), _LETTERS - 2 * abs(tag)
+        own, box = flat_view(tensor), _LETTERS - 2 * abs(tag)
         self._check_peer(dst)
         with self._post.in_step():
-            self._post.send([dst], box, 0, json.dumps(_form(tensor)).encode())
+            self._post.send([dst], box, 0, json.dumps(form_of(tensor)).encode())
             self._flow(box - 1, "lossless").direct([([dst], own)], {})
 
     def recv(self, tensor: torch.Tensor, src: int, tag: int = 0, *, beside: bool = False) -> torch.Tensor:
         """In place. `beside` says that collectives may be made meanwhile, on another thread."""
 
         def stuck() -> str:
-            waits = not beside and self._post.has(_CALLS, src)
+            waits = not beside and self._agreement.is_awaited_by(src)
             return f"rank {self.rank} calls recv, where rank {src} has begun a collective" * waits
 
-        own, box = _flat(tensor), _LETTERS - 2 * abs(tag)
+        own, box = flat_view(tensor), _LETTERS - 2 * abs(tag)
         sent = json.loads(self._post.take(box, [self._check_peer(src)], self.timeout, only=True, stuck=stuck)[2])
-        if sent != _form(tensor):
-            self._post.end(reason := f"rank {src} sends {sent}, and rank {self.rank} receives {_form(tensor)}")
+        if sent != form_of(tensor):
+            self._post.end(reason := f"rank {src} sends {sent}, and rank {self.rank} receives {form_of(tensor)}")
             raise InvalidRequest(reason)
         with self._post.in_step():
             self._flow(box - 1, "lossless").direct([], {src: own})
-        _put(tensor, own)
+        put_back(tensor, own)
         return tensor
 
     def _agree(self, call: dict[str, Any], own: bytes = b"") -> tuple[int, dict[int, bytearray]]:
-        """Return the call's number, and what each rank has sent with it."""
-        text, number = json.dumps(call, default=repr).encode(), next(self._calls)
-        told, awaited = {self.rank: (text, bytearray(own))}, {*self._post.others}
-        with self._post.in_step():
-            self._post.send(self._post.others, _CALLS, len(text), text, own)
-            while awaited:
-                sender, length, body = self._post.take(_CALLS, awaited, self.timeout, only=True)
-                told[sender] = bytes(body[:length]), body[length:]
-                awaited.remove(sender)
-        if odd := next((rank for rank in range(self.size) if told[rank][0] != told[0][0]), None):
-            first, other = json.loads(told[0][0]), json.loads(told[odd][0])
-            key = next(key for key in first if first[key] != other.get(key))
-            raise InvalidRequest(
-                f"the ranks differ in their {key}: rank 0 has {first[key]}, and rank {odd} {other.get(key)}"
-            )
-        _check_dense(call["call"], [call.get("tensor"), *call.get("tensors", ())])
-        return number, {rank: body for rank, (_, body) in told.items()}
+        return self._agreement.reach(call, own, self.timeout)
 
     def _swap(self, call: dict[str, Any], sends: Sequence[torch.Tensor | None]) -> list[torch.Tensor]:
         """`sends` has what goes to each rank. Return what has come, in the order of the ranks."""
-        number, told = self._agree(call, json.dumps([None if each is None else _form(each) for each in sends]).encode())
+        number, told = self._agree(
+            call, json.dumps([None if each is None else form_of(each) for each in sends]).encode()
+        )
         forms = [json.loads(told[rank]) for rank in range(self.size)]
         for each in forms:
             self._check_count(len(each))
-            _check_dense(call["call"], each)
+            check_dense(call["call"], each)
         mine = {rank: each[self.rank] for rank, each in enumerate(forms) if each[self.rank]}
         given = {id(each): each for each in sends if each is not None}
         with self._post.in_step():
             found = {rank: torch.empty(shape, dtype=getattr(torch, dtype)) for rank, (dtype, shape) in mine.items()}
             self._flow(number, "lossless").direct(
-                [([rank for rank in self._post.others if sends[rank] is each], _flat(each)) for each in given.values()],
+                [
+                    ([rank for rank in self._post.others if sends[rank] is each], flat_view(each))
+                    for each in given.values()
+                ],
                 {rank: found[rank].view(-1) for rank in found.keys() - {self.rank}},
             )
         if (own := sends[self.rank]) is not None:
@@ -280,8 +239,8 @@ class Team:
         return routes.Shape(ranks, tuple(clusters), branching)
 
     def _check_sum(self, like: torch.Tensor, op: str, compress: str) -> tuple[Combine, int]:
-        combine, floating = OPERATIONS[_one_of("op", op, OPERATIONS)], like.is_floating_point()
-        if COMPRESSIONS[_one_of("compress", compress, COMPRESSIONS)] != "exact" and not (
+        combine, floating = OPERATIONS[one_of("op", op, OPERATIONS)], like.is_floating_point()
+        if COMPRESSIONS[one_of("compress", compress, COMPRESSIONS)] != "exact" and not (
             floating and combine is torch.add
         ):
             raise InvalidRequest(f"compress={compress!r} is only for sums and means of floats")
@@ -313,7 +272,7 @@ class Team:
         return rank
 
 
-def _one_of(what: str, given: str, known: Any) -> str:
+def one_of(what: str, given: str, known: Any) -> str:
     if not isinstance(given, str) or given not in known:
         raise InvalidRequest(f"{what} cannot be {given!r}; {suggest(str(given), list(known))}")
     return given
