@@ -112,6 +112,7 @@ def bereaved():
 def under_torchrun():
     distributed.init_process_group("gloo")
     distributed.all_reduce(total := torch.tensor([distributed.get_rank() + 1]))
+    distributed.destroy_process_group()  # Or one of Gloo's threads may abort the exit.
     return [total.item(), int(os.environ["WORLD_SIZE"])]
 
 
