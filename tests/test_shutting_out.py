@@ -11,7 +11,7 @@ import torch
 from tensorherd import Client, LocalCluster, PermissionDenied, RolledBack, Unauthenticated, Unavailable
 from tensorherd.client.training.shards import Shard
 from tensorherd.v1.parameters_pb2 import Pieces, PullRequest
-from tests.support.processes import shard_processes
+from tests.support.processes import shard_ports, shard_processes
 from tests.support.ranks import on_each
 from tests.support.waiting import wait_for
 
@@ -123,8 +123,10 @@ def test_tensor_ranks_keep_no_link_or_lane_to_a_removed_worker(share, recovery):
             return set()
 
         def between():
-            return [ports(outcast, 1) & ports(each, -1) for each in shard_processes(cluster.workers[stays])]
+            """On the shard's own port it is the calls that are refused, and the caller that hangs up."""
+            own, guarded = shard_processes(cluster.workers[stays]), shard_ports(cluster.workers[stays])
+            return [pair for each in own for pair in ports(outcast, 1) & ports(each, -1) if pair[1] not in guarded]
 
-        assert len(between()[0]) >= 3  # A link each way, and a lane.
+        assert len(between()) == 2  # A link and a lane.
         with removed_unawares(cluster, client, removed):
-            wait_for(lambda: not any(between()), 15)
+            wait_for(lambda: not between(), 15)
