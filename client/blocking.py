@@ -1,5 +1,6 @@
 """The client for ordinary code. One may be shared between threads."""
 
+import contextlib
 import functools
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -54,7 +55,8 @@ class Client:
     ) -> None:
         self._settings = ClientSettings.parse({"timeout": timeout, "resume_timeout": resume_timeout, "disk": disk})
         self.connection = Connection(Token.find(token), self._settings)
-        self._call = self.connection.call
+        self._call, self._closing = self.connection.call, contextlib.ExitStack()
+        self._closing.callback(self.connection.close)
 
     @functools.cached_property
     def weights(self) -> "Weights":
@@ -82,7 +84,7 @@ class Client:
         copies: int | None = None,
         keep: int | None = None,
         every_steps: int | None = None,
-        every_seconds: float | None = None,
+        every_seconds: float | str | None = None,
         timeout: float = 600,
     ) -> "Checkpoints":
         """They are the versions of `name` in the store."""
@@ -91,6 +93,7 @@ class Client:
             requests.with_torch("client.training.checkpoints").Checkpoints,
         )
         made: Checkpoints = kind(self, spec, (every_steps, every_seconds), timeout)
+        self._closing.callback(made.wait)  # A save that is under way needs the connection.
         return made
 
     def parameters(self, name: str, *, rank: int | None = None, timeout: float = 600, **spec: Any) -> "ParameterServer":
@@ -215,7 +218,7 @@ class Client:
         self._call("Collect", Empty())
 
     def close(self) -> None:
-        self.connection.close()
+        self._closing.close()
 
     def __enter__(self) -> Self:
         return self

@@ -145,8 +145,8 @@ def users(state: ClusterState) -> Mapping[tuple[str, str], list[str]]:
         for name, s in state.servers.items()
         for each in (s.record.start, s.record.latest)
     ]
-    for name, model in held:
-        found[model.origin, model.revision].append(name)
+    for name, key in dict.fromkeys((name, (model.origin, model.revision)) for name, model in held):
+        found[key].append(name)
     for lease in state.leases.values():
         if lease.version and not lease.writes:
             found[lease.version.model.origin, lease.version.model.revision].append("")

@@ -117,6 +117,12 @@ def test_a_save_is_whole_though_the_wait_for_it_is_interrupted_and_its_first_wri
         assert (checkpoints.restore(state, step), state["x"].tolist()) == (step, [step] * 3)
 
 
+def test_closing_a_client_waits_for_its_save(cluster, client):
+    with Client(cluster.token) as own:
+        own.checkpoints("closing").save({"x": torch.randn(2**18)}, step=1)
+    assert [each.step for each in client.checkpoints("closing").list()] == [1]
+
+
 def test_every_seconds_goes_by_the_time_since_the_last_save(client):
     with pytest.raises(InvalidRequest, match="every_seconds"):
         client.checkpoints("timed", every_seconds=-1)

@@ -74,7 +74,7 @@ class Checkpoints:
     """Every rank calls `save`, `maybe_save` and `restore`. A plain tensor is taken to be the same on them all."""
 
     def __init__(
-        self, client: "Client", spec: PublicationSpec, every: tuple[int | None, float | None], timeout: float
+        self, client: "Client", spec: PublicationSpec, every: tuple[int | None, float | str | None], timeout: float
     ) -> None:
         self._client, self._spec, self._saved_at = client, spec, time.monotonic()
         self._cadence = Cadence.parse({"every_steps": every[0], "every_seconds": every[1] or None})

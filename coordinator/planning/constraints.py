@@ -1,6 +1,6 @@
 """Which hosts and devices a deployment may use, and why not the others."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 from tensorherd.coordinator.placements import shards_of
 from tensorherd.coordinator.planning.offers import Offer, offers
@@ -56,12 +56,8 @@ class Constraints:
             return "without the role serve"
         if not beat.devices:
             return "still measuring its devices"
-        if spec.nodes and node.record.name not in spec.nodes:
-            return "not among its --node"
-        if spec.zones and beat.zone not in spec.zones:
-            return f"not in the zone {' or '.join(spec.zones)}"
-        if lacking := [f"{name}={value}" for name, value in spec.labels.items() if beat.labels.get(name) != value]:
-            return f"without the label {lacking[0]}"
+        if reason := unchosen(node, spec.nodes, spec.zones, spec.labels):
+            return reason
         if key in self._avoided:
             return f"runs {self._avoided[key]}, which is kept apart"
         return next((f"does not run {name}" for name, hosts in self._beside.items() if key not in hosts), "")
@@ -77,6 +73,16 @@ class Constraints:
         if device.memory_bytes < (spec.min_memory or 0):
             return f"has {format_size(device.memory_bytes)}, less than --min-memory"
         return ""
+
+
+def unchosen(node: Node, names: Collection[str], zones: Collection[str], labels: Mapping[str, str]) -> str:
+    """Why a deployment or a job that asks for these may not use it, if it may not."""
+    if names and node.record.name not in names:
+        return "not among its --node"
+    if zones and node.heartbeat.zone not in zones:
+        return f"not in the zone {' or '.join(zones)}"
+    lacking = (f"{name}={value}" for name, value in labels.items() if node.heartbeat.labels.get(name) != value)
+    return next((f"without the label {each}" for each in lacking), "")
 
 
 def with_left_out(message: str, left_out: Iterable[LeftOut]) -> str:

@@ -4,6 +4,7 @@ import dataclasses
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from tensorherd.coordinator.planning.constraints import unchosen
 from tensorherd.coordinator.planning.offers import Offer, cpu_room, offers
 from tensorherd.coordinator.planning.policies import find_placement, locality, ranked
 from tensorherd.coordinator.state import ClusterState, Node
@@ -78,9 +79,7 @@ def next_start(state: ClusterState, now: float, wall: float) -> tuple[Job, list[
 
 
 def _suits(node: Node, spec: JobSpec) -> bool:
-    beat = node.heartbeat
-    listed = node.record.name in (spec.on or [node.record.name]) and beat.zone in (spec.zones or [beat.zone])
-    return listed and spec.labels.items() <= dict(beat.labels).items()
+    return not unchosen(node, spec.on, spec.zones, spec.labels)
 
 
 def _rooms(state: ClusterState, nodes: Sequence[Node], *, alone: bool) -> Iterator[_Room]:
