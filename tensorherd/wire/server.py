@@ -158,8 +158,9 @@ class Server:
 
     def listen(self, host: str, ports: range) -> int:
         """Bind the first of `ports` that is free."""
-        tls = grpc.dynamic_ssl_server_credentials(self._configuration(), self._renewed, self._mutual)
         while True:
+            # A bind uses up the first certificate, also when it fails.
+            tls = grpc.dynamic_ssl_server_credentials(self._configuration(), self._renewed, self._mutual)
             port = check_free(host, ports)
             with contextlib.suppress(RuntimeError):  # Another process took it meanwhile.
                 return self.grpc.add_secure_port(str(Address(host, port)), tls)
