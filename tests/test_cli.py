@@ -40,6 +40,7 @@ def test_from_up_to_an_answer_and_ctrl_c_leaves_no_process(tmp_path):
             assert f"0-{first[1] - 1}" in succeeds("status", env=home)
             assert "did you mean 'smol'" in fails("chat", "smoll", "Hi", env=home)
             assert "empty" in fails("chat", "smol", "", env=home)
+            assert run("update", "smol", "--stages", 1, env=home).stderr.count("MiB ready") == 1
             succeeds("undeploy", "smol", env=home)
             assert "Nothing is deployed" in succeeds("status", env=home)
             children = psutil.Process(up.pid).children(recursive=True)

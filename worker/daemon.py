@@ -200,6 +200,7 @@ class Agent:
             await asyncio.sleep(0.05)
 
     async def _measure(self) -> None:
+        log.info("measuring the devices; the first time on a host, compiling the kernels can take a minute")
         wanted = DeviceList(devices=[Device(name=name) for name in self._settings.device])
         measured = list((await self._children.ask(Task(measure=wanted))).measured.devices)
         hardware, self._disk_bandwidth = (

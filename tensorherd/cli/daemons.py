@@ -87,7 +87,7 @@ def up(
     )
     with contextlib.suppress(ConfigError):  # Otherwise it takes any free port.
         coordinating.setdefault("http", f"127.0.0.1:{check_free('127.0.0.1', range(HTTP_PORT, HTTP_PORT + 1))}")
-    print("Starting the daemons...", flush=True)
+    print("Starting the daemons. The first time, they compile their kernels, which can take a minute...", flush=True)
     with (
         contextlib.suppress(KeyboardInterrupt),
         LocalCluster(workers, dir=dir or state_home("up"), coordinator=coordinating, **settings | flags) as local,

@@ -5,6 +5,7 @@ from typing import Self
 from rich.console import Console
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn
 
+from tensorherd.states import ShardState
 from tensorherd.v1.cluster_pb2 import DeploymentStatus
 
 
@@ -38,11 +39,18 @@ class DeployProgress(Bars):
     accepted = False
     """The coordinator has taken the work on."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self._ready_before: dict[str, set[str]] = {}
+        """Each deployment's replicas that had nothing to load when the work began. They get no bar."""
+
     def show(self, status: DeploymentStatus) -> None:
         if not status.replicas and not self.accepted:
             self._progress.console.print("Checking the model and planning...", highlight=False)
         self.accepted = True
-        for replica in status.replicas:
+        ready = {each.id for each in status.replicas if all(shard.state == ShardState.READY for shard in each.shards)}
+        before = self._ready_before.setdefault(status.name, ready)
+        for replica in (each for each in status.replicas if each.id not in before):
             for stage, shard in enumerate(replica.shards):
                 label = f"{shard.node} {shard.device}, layers {shard.layers[0]}-{shard.layers[1] - 1}"
                 self.set(
