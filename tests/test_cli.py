@@ -155,7 +155,8 @@ def test_the_shell_completes_commands_choices_and_the_clusters_own_names(cluster
 @pytest.mark.parametrize("arguments", [("status", "--watch"), ("events", "--follow")])
 def test_ctrl_c_ends_a_command_quietly(cluster, arguments):
     environment, piped = os.environ | {"TENSORHERD_TOKEN": cluster.token}, subprocess.PIPE
-    with subprocess.Popen([TENSORHERD, *arguments], env=environment, stdout=piped, stderr=piped) as command:
+    heeding = ["env", "--default-signal=INT"]  # A shell starts its background jobs with Ctrl-C ignored.
+    with subprocess.Popen([*heeding, TENSORHERD, *arguments], env=environment, stdout=piped, stderr=piped) as command:
         command.stdout.readline()
         command.send_signal(signal.SIGINT)
         assert (command.communicate(timeout=10)[1].strip(), command.returncode) == (b"", 130)
