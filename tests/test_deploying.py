@@ -75,6 +75,7 @@ def test_deploying_again_changes_nothing_and_other_options_are_refused(client):
 
 
 @pytest.mark.namespaces
+@pytest.mark.long
 def test_a_model_runs_across_namespaces_and_a_closed_pair_is_named(share, monkeypatch, tmp_path):
     tiny_model("llama").save_pretrained(tmp_path, max_shard_size="200KB")
     with Network(2) as network, contextlib.closing(Hub(network.address(0))) as hub:

@@ -388,6 +388,7 @@ def test_promtool_accepts_the_metrics_and_the_rules_and_logs_follow_a_request_wi
     subprocess.run(["promtool", "check", "rules", rules], check=True)
 
 
+@pytest.mark.long
 def test_streams_outlive_a_killed_worker_with_keep_alives_over_tls(share, tmp_path):
     save_scripted(share / "talker")
     settings = {"http_tls": "on", "http_keepalive": "600ms"}

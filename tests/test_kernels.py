@@ -173,6 +173,7 @@ def test_a_step_that_would_leave_the_cache_is_refused(segment):
         Batch(Limits(8, 2, 32, 32)).fill(Step(token_ids=[1, 2], segments=[segment]))
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not WIDE, reason="those are the kernels that the other tests run here")
 def test_the_kernels_for_cpus_without_avx512_pass_too():
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+avx,+avx2,+fma,+f16c"}
