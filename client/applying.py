@@ -10,12 +10,13 @@ from google.protobuf.empty_pb2 import Empty
 from tensorherd.client.deploying import Deploying
 from tensorherd.client.requests import as_path
 from tensorherd.client.training.jobs import Jobs
-from tensorherd.errors import InvalidRequest, NotFound, TensorherdError
+from tensorherd.errors import AlreadyExists, InvalidRequest, NotFound, TensorherdError
 from tensorherd.files import expanded
 from tensorherd.specs import DeploymentSpec
 from tensorherd.states import DeploymentState
 from tensorherd.training import Declaration, JobSpec
 from tensorherd.v1.cluster_pb2 import DeploymentStatus
+from tensorherd.v1.job_pb2 import JobDifference
 from tensorherd.v1.plan_pb2 import PlanRequest
 from tensorherd.yamlfile import read_mapping
 
@@ -66,16 +67,25 @@ def apply(deploying: Deploying, jobs: Jobs, file: Path) -> dict[str, str]:
             deploying.connection.call("Plan", PlanRequest(spec=outside.to_struct(), names_only=True))
         except (InvalidRequest, NotFound) as error:
             raise type(error)(f"{file}: {spec.name}: {error}") from None
+    listed = {job.name for job in declared_jobs if _is_listed(deploying, job, file)}
     for spec in specs:
         try:
             outcomes[spec.name] = _apply(deploying, spec)
         except TensorherdError as error:
             done = ", ".join(f"{name} is {outcome}" for name, outcome in outcomes.items())
             raise type(error)(f"{spec.name} is not applied{f' ({done})' * bool(done)}: {error}") from None
-    listed = {each.name for each in jobs.list()} if declared_jobs else set()
     for job in declared_jobs:  # One that is listed has been run already, and is not run again.
         outcomes[f"job {job.name}"] = "unchanged" if job.name in listed else jobs.submit_spec(job) and "created"
     return outcomes
+
+
+def _is_listed(deploying: Deploying, job: JobSpec, file: Path) -> bool:
+    found: JobDifference = deploying.connection.call("Compare", job.to_struct())
+    if found.keys:
+        raise AlreadyExists(
+            f"{file}: a job named {job.name} is listed, and differs in {', '.join(found.keys)}; give this one a new name"
+        )
+    return found.listed
 
 
 def _apply(deploying: Deploying, spec: DeploymentSpec) -> str:

@@ -246,6 +246,24 @@ def test_logs_are_by_rank_and_can_be_followed_to_the_end(cluster, user):
     assert [line.text for line in followed] == rest
     shown = succeeds("job", "logs", job, token=cluster.token).splitlines()
     assert ({"[0] first 0", "[1] first 1"} <= set(shown), len(shown)) == (True, 6004)
+    with pytest.raises(InvalidRequest, match="has no rank 2; its last is 1"):
+        list(user.jobs.logs(job, rank=2))
+
+
+def test_apply_runs_a_declared_job_once_and_refuses_another_under_its_name(user):
+    def apply(value, *others):
+        job = {"name": "declared", "workdir": "work", "command": ["printenv", "WORD"], "env": {"WORD": value}}
+        (file := user.gates / "jobs.yaml").write_text(json.dumps({"jobs": [*others, job]}))
+        return user.client.apply(file)
+
+    assert apply("first") == {"job declared": "created"}
+    ran = user.jobs.wait("declared", 60)
+    assert [line.text for line in user.jobs.logs("declared")] == ["first"]
+    assert apply("first") == {"job declared": "unchanged"}
+    with pytest.raises(AlreadyExists, match="declared is listed, and differs in env; give"):
+        apply("second", {"name": "beside", "command": ["true"]})
+    assert user.jobs.status("declared") == ran
+    assert "beside" not in [each.name for each in user.jobs.list()]
 
 
 def test_a_failure_stops_the_others_and_names_the_first_rank_and_its_code(cluster, user):

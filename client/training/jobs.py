@@ -81,7 +81,8 @@ class Jobs:
             request.cursors[reply.node] = reply.cursor
             return True
 
-        replies = self._client.connection.resumed("Logs", LogRequest(job=named(name).name, follow=follow), note)
+        asked = LogRequest(job=named(name).name, follow=follow, rank=rank)
+        replies = self._client.connection.resumed("Logs", asked, note)
         return (line for reply in replies for line in reply.lines if rank is None or line.rank in (rank, -1))
 
     def cancel(self, name: str) -> None:

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 
 from google.protobuf.empty_pb2 import Empty
+from google.protobuf.struct_pb2 import Struct
 
 from tensorherd.coordinator.catalog import versions_of
 from tensorherd.coordinator.events import Events
@@ -18,7 +19,7 @@ from tensorherd.errors import AlreadyExists, DoesNotFit, InvalidRequest, NeedsUp
 from tensorherd.states import JobState
 from tensorherd.tasks import wait_for_event
 from tensorherd.training import JOB_FILES, JobSpec
-from tensorherd.v1.job_pb2 import JobRecord, LogLine, LogLines, LogRequest
+from tensorherd.v1.job_pb2 import JobDifference, JobRecord, LogLine, LogLines, LogRequest
 from tensorherd.weights.names import HERD
 from tensorherd.wire.server import Context
 
@@ -66,6 +67,13 @@ class JobService:
         await self._ledger.change(decide)
         return Empty()
 
+    async def Compare(self, asked: Struct, _: Context) -> JobDifference:
+        spec = JobSpec.from_struct(asked)
+        if (job := self._state.jobs.get(spec.name)) is None:
+            return JobDifference()
+        keys = [key for key, value in spec if key != "workdir" and value != getattr(job.spec, key)]
+        return JobDifference(listed=True, keys=keys)
+
     async def Cancel(self, asked: LogRequest, _: Context) -> Empty:
         job = look_up("job", asked.job, self._state.jobs)
         await self._commit(
@@ -77,6 +85,8 @@ class JobService:
 
     async def Logs(self, asked: LogRequest, _: Context) -> AsyncIterator[LogLines]:
         state, job, missed = self._state, look_up("job", asked.job, self._state.jobs), set[str]()
+        if not 0 <= asked.rank < (ranks := job.spec.nodes * job.spec.procs_per_node):
+            raise InvalidRequest(f"{asked.job} has no rank {asked.rank}; its last is {ranks - 1}")
         told = ""
         while True:
             last = not asked.follow or not (job.is_active or self._lingers(job))

@@ -63,7 +63,7 @@ def list_jobs(as_json: Json = False) -> None:
 @jobs.command()
 def logs(
     name: JobName,
-    rank: Annotated[int | None, typer.Option(min=0, help="Only this rank's lines, without its number.")] = None,
+    rank: Annotated[int | None, typer.Option(min=0, max=2**20, help="Only its lines, without the number.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
 ) -> None:
     """Show what a job's processes have printed."""

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from google.protobuf import empty_pb2 as google_dot_protobuf_dot_empty__pb2
+from google.protobuf import struct_pb2 as google_dot_protobuf_dot_struct__pb2
 from tensorherd.v1 import job_pb2 as tensorherd_dot_v1_dot_job__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
@@ -41,6 +42,11 @@ class JobsStub(object):
                 request_serializer=tensorherd_dot_v1_dot_job__pb2.JobRecord.SerializeToString,
                 response_deserializer=google_dot_protobuf_dot_empty__pb2.Empty.FromString,
                 _registered_method=True)
+        self.Compare = channel.unary_unary(
+                '/tensorherd.v1.Jobs/Compare',
+                request_serializer=google_dot_protobuf_dot_struct__pb2.Struct.SerializeToString,
+                response_deserializer=tensorherd_dot_v1_dot_job__pb2.JobDifference.FromString,
+                _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/tensorherd.v1.Jobs/Cancel',
                 request_serializer=tensorherd_dot_v1_dot_job__pb2.LogRequest.SerializeToString,
@@ -59,6 +65,13 @@ class JobsServicer(object):
 
     def Submit(self, request, context):
         """Sending it again with the same id is harmless.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Compare(self, request, context):
+        """Says how a spec differs from that of the listed job of its name. It gives no values, since `env` may hold secrets.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -84,6 +97,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.Submit,
                     request_deserializer=tensorherd_dot_v1_dot_job__pb2.JobRecord.FromString,
                     response_serializer=google_dot_protobuf_dot_empty__pb2.Empty.SerializeToString,
+            ),
+            'Compare': grpc.unary_unary_rpc_method_handler(
+                    servicer.Compare,
+                    request_deserializer=google_dot_protobuf_dot_struct__pb2.Struct.FromString,
+                    response_serializer=tensorherd_dot_v1_dot_job__pb2.JobDifference.SerializeToString,
             ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
@@ -124,6 +142,33 @@ class Jobs(object):
             '/tensorherd.v1.Jobs/Submit',
             tensorherd_dot_v1_dot_job__pb2.JobRecord.SerializeToString,
             google_dot_protobuf_dot_empty__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Compare(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tensorherd.v1.Jobs/Compare',
+            google_dot_protobuf_dot_struct__pb2.Struct.SerializeToString,
+            tensorherd_dot_v1_dot_job__pb2.JobDifference.FromString,
             options,
             channel_credentials,
             insecure,

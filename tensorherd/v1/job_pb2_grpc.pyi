@@ -5,6 +5,7 @@ Programs that run on workers. Field numbers of the record are a stored format: n
 
 from collections import abc as _abc
 from google.protobuf import empty_pb2 as _empty_pb2
+from google.protobuf import struct_pb2 as _struct_pb2
 from grpc import aio as _aio
 from tensorherd.v1 import job_pb2 as _job_pb2
 import abc as _abc_1
@@ -36,6 +37,8 @@ class JobsStub:
     def __new__(cls, channel: _aio.Channel) -> JobsAsyncStub: ...
     Submit: _grpc.UnaryUnaryMultiCallable[_job_pb2.JobRecord, _empty_pb2.Empty]
     """Sending it again with the same id is harmless."""
+    Compare: _grpc.UnaryUnaryMultiCallable[_struct_pb2.Struct, _job_pb2.JobDifference]
+    """Says how a spec differs from that of the listed job of its name. It gives no values, since `env` may hold secrets."""
     Cancel: _grpc.UnaryUnaryMultiCallable[_job_pb2.LogRequest, _empty_pb2.Empty]
     """Returns when its processes on live workers have gone."""
     Logs: _grpc.UnaryStreamMultiCallable[_job_pb2.LogRequest, _job_pb2.LogLines]
@@ -47,6 +50,8 @@ class JobsAsyncStub(JobsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     Submit: _aio.UnaryUnaryMultiCallable[_job_pb2.JobRecord, _empty_pb2.Empty]  # type: ignore[assignment]
     """Sending it again with the same id is harmless."""
+    Compare: _aio.UnaryUnaryMultiCallable[_struct_pb2.Struct, _job_pb2.JobDifference]  # type: ignore[assignment]
+    """Says how a spec differs from that of the listed job of its name. It gives no values, since `env` may hold secrets."""
     Cancel: _aio.UnaryUnaryMultiCallable[_job_pb2.LogRequest, _empty_pb2.Empty]  # type: ignore[assignment]
     """Returns when its processes on live workers have gone."""
     Logs: _aio.UnaryStreamMultiCallable[_job_pb2.LogRequest, _job_pb2.LogLines]  # type: ignore[assignment]
@@ -61,6 +66,14 @@ class JobsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_empty_pb2.Empty, _abc.Awaitable[_empty_pb2.Empty]]:
         """Sending it again with the same id is harmless."""
+
+    @_abc_1.abstractmethod
+    def Compare(
+        self,
+        request: _struct_pb2.Struct,
+        context: _ServicerContext,
+    ) -> _typing.Union[_job_pb2.JobDifference, _abc.Awaitable[_job_pb2.JobDifference]]:
+        """Says how a spec differs from that of the listed job of its name. It gives no values, since `env` may hold secrets."""
 
     @_abc_1.abstractmethod
     def Cancel(
