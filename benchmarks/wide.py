@@ -2,10 +2,12 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 import os
 import random
 import shutil
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,6 +18,7 @@ from benchmarks.ours import PINNED, Bench, bench
 from benchmarks.peers import transformers_decode
 from benchmarks.store import timed
 from benchmarks.workload import CORES, MODEL, prompts
+from tests.support.command import succeeds
 from tests.support.network import Network
 
 SMALL, EMBEDDER = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"
@@ -111,6 +114,13 @@ class Wide:
                 answer = timed(lambda: ours.client.model("bench").generate("Once upon a time", max_tokens=1))
                 yield f"`deploy` to the first token, {name}", f"{ready + answer:.1f} s", f"ready after {ready:.1f} s"
                 ours.client.undeploy("bench")
+
+    def commands(self) -> Rows:
+        with bench() as ours:
+            ours.deploy(SMALL, stages=2)
+            for command in ("--help", "status"):
+                seconds = [timed(functools.partial(succeeds, command, token=ours.token)) for _ in range(15)]
+                yield f"`tensorherd {command}`", f"{statistics.median(seconds):.2f} s", f"at most {max(seconds):.2f} s"
 
     def _shared(self, name: str) -> Path:
         if not (folder := self._scratch / name.partition("/")[2]).exists():

@@ -83,7 +83,7 @@ def _is_listed(deploying: Deploying, job: JobSpec, file: Path) -> bool:
     found: JobDifference = deploying.connection.call("Compare", job.to_struct())
     if found.keys:
         raise AlreadyExists(
-            f"{file}: a job named {job.name} is listed, and differs in {', '.join(found.keys)}; give this one a new name"
+            f"{file}: a job named {job.name} is listed, and differs in {', '.join(found.keys)}; give it a new name"
         )
     return found.listed
 
