@@ -122,6 +122,13 @@ print(len(Client().model("llama").generate([5, 6], max_tokens=4, ignore_eos=True
         assert status()["nodes"] == []
         machine.succeeds("tensorherd service install worker --join /etc/tensorherd/join.token")
         assert [each["name"] for each in status()["nodes"]] == ["a"]
+
+        machine.succeeds("""tensorherd backup /home/admin/herd.backup
+            tensorherd service uninstall coordinator
+            rm -r /var/lib/tensorherd-coordinator /var/lib/private/tensorherd-coordinator
+            tensorherd restore /home/admin/herd.backup --dir /var/lib/tensorherd-coordinator
+            tensorherd service install coordinator""")
+        wait_for(lambda: machine.run(generate).stdout == "4\n", 200)
         machine.succeeds("tensorherd service uninstall worker; test -f /var/lib/tensorherd-worker/identity.json")
         assert machine.run("systemctl is-active tensorherd-worker").returncode
 

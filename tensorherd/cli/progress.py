@@ -48,7 +48,8 @@ class DeployProgress(Bars):
         if not status.replicas and not self.accepted:
             self._progress.console.print("Checking the model and planning...", highlight=False)
         self.accepted = True
-        ready = {each.id for each in status.replicas if all(shard.state == ShardState.READY for shard in each.shards)}
+        loaded = (ShardState.READY, ShardState.MIGRATING)
+        ready = {each.id for each in status.replicas if all(shard.state in loaded for shard in each.shards)}
         before = self._ready_before.setdefault(status.name, ready)
         for replica in (each for each in status.replicas if each.id not in before):
             for stage, shard in enumerate(replica.shards):
