@@ -33,7 +33,7 @@ test-harness: install
 # Without a GPU: runs the Triton kernels in Triton's interpreter, and compiles them for three generations of GPU.
 test-triton: install
 	$(BIN)/pip install --quiet --no-deps --target .venv/triton triton
-	PYTHONPATH=.venv/triton TRITON_INTERPRET=1 $(BIN)/pytest tests/test_kernels.py -k triton
+	PYTHONPATH=.venv/triton TRITON_INTERPRET=1 $(BIN)/pytest tests/test_triton.py tests/test_kernels.py tests/test_replay.py -k triton
 
 lint: install
 	$(BIN)/ruff check

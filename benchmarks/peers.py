@@ -15,8 +15,13 @@ from benchmarks.workload import CORES, NEW_TOKENS, PROMPT_TOKENS, prompts
 TRIAL_TOKENS = 6
 
 
-def transformers_decode(folder: Path, streams: list[int], device: str = "cpu", new: int = NEW_TOKENS) -> list[float]:
-    """Tokens a second in one process on all the cores, in the dtype that a short trial finds faster for each."""
+def transformers_decode(
+    folder: Path, streams: list[int], device: str = "cpu", new: int = NEW_TOKENS, *, compiled: bool = False
+) -> list[float]:
+    """Tokens a second. A CPU uses all the cores, and the dtype that a short trial finds faster; a GPU, its best of 3.
+
+    With a static cache, `generate` compiles the model and runs it as a CUDA graph.
+    """
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -29,12 +34,19 @@ def transformers_decode(folder: Path, streams: list[int], device: str = "cpu", n
             return scores
 
         options = {"min_new_tokens": new, "max_new_tokens": new, "do_sample": False, "logits_processor": [note]}
-        model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        cache = {"cache_implementation": "static"} if compiled else {}
+        model.generate(ids, attention_mask=torch.ones_like(ids), **options, **cache)
         return count * (new - 1) / (times[-1] - times[0])
 
+    if device != "cpu":
+        model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.bfloat16).to(device)
+        found = []
+        for count in streams:
+            torch.compiler.reset()  # Or the second size would be compiled for any size, which is slower.
+            found.append(max(speed(model, count, new) for _ in range(3)))
+        return found
     torch.set_num_threads(len(CORES))
-    dtypes = (torch.float32, torch.bfloat16) if device == "cpu" else (torch.bfloat16, torch.float16)
-    models = [AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(device) for dtype in dtypes]
+    models = [AutoModelForCausalLM.from_pretrained(folder, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)]
     return [speed(max(models, key=lambda each: speed(each, count, 3, 1)), count, new) for count in streams]
 
 

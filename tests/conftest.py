@@ -6,10 +6,12 @@ from hypothesis import settings
 
 import tensorherd.worker.engine  # noqa: F401 - keeps transformers from fetching kernels
 from tensorherd import Client, LocalCluster
+from tests.support.gpu import hide_gpus_from_children
 from tests.support.hub import Hub
 from tests.support.models import TINY, tiny_model
 from tests.support.network import namespaces_work
 
+hide_gpus_from_children()
 torch.set_num_threads(1)  # The daemons need the other core, and two threads that share one spin.
 settings.register_profile("quick", deadline=None, derandomize=True, max_examples=100, database=None)
 settings.load_profile("quick")

@@ -11,7 +11,7 @@ import torch
 
 from tensorherd import Client, InvalidRequest, LocalCluster, Unavailable
 from tests.support.cases import mostly_long
-from tests.support.ranks import members, on_each, run_ranks, start_ranks
+from tests.support.ranks import assert_learns_as_under_gloo, members, on_each, run_ranks, start_ranks
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.int64, torch.int32, torch.int8]
 REFERENCES = {"sum": torch.add, "mean": torch.add, "min": torch.minimum, "max": torch.maximum, "product": torch.mul}
@@ -148,13 +148,7 @@ def test_a_group_and_its_keys_outlive_the_coordinator():
 
 
 def test_ddp_and_fsdp_learn_what_they_learn_under_gloo(cluster):
-    for found in run_ranks(cluster.token, 2, "curves"):
-        for kind in ("ddp", "fsdp"):
-            expected = found[f"{kind} gloo"]
-            assert expected[-1] < expected[0] / 2
-            assert found[f"{kind} lossless"] == pytest.approx(expected, rel=1e-5)
-            assert found[f"{kind} int8"] != expected
-            assert found[f"{kind} int8"][-1] == pytest.approx(expected[-1], rel=0.02)
+    assert_learns_as_under_gloo(cluster.token)
 
 
 @pytest.mark.long

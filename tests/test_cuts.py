@@ -6,10 +6,8 @@ import json
 import time
 
 import pytest
-import torch
 
 from tensorherd import DoesNotFit, InvalidRequest, LocalCluster, NotFound
-from tensorherd.worker.engine.formats.quantising import quantise
 from tests.support.cases import mostly_long
 from tests.support.command import fails, succeeds
 from tests.support.faults import install_plugins, says
@@ -21,6 +19,7 @@ from tests.support.models import (
     greedy,
     hub_folder,
     random_prompts,
+    save_rounded,
     tiny_model,
 )
 from tests.support.processes import shard_processes
@@ -83,11 +82,7 @@ def test_cuts_and_policies_are_the_users_own(client):
 def test_quantised_weights_give_what_transformers_gives_with_them_also_from_the_cache(
     client, share, tmp_path, bits, cut
 ):
-    rounded = tiny_model("llama")
-    with torch.no_grad():
-        for name, weight in ((name, each) for name, each in rounded.named_parameters() if each.ndim == 2):
-            weight.copy_(quantise(weight, bits if ".layers." in name else "int8").widened())
-    rounded.save_pretrained(tmp_path)
+    save_rounded(tmp_path, bits)
     for _ in range(2):
         model = client.deploy("share:llama", quantize=bits, shards=cut)
         assert_says_what_transformers_says(model, tmp_path, PROMPTS)

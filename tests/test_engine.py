@@ -1,4 +1,3 @@
-import functools
 import json
 import shutil
 from collections import Counter
@@ -15,19 +14,16 @@ from tensorherd.weights.folder import Folder
 from tensorherd.worker.engine.backends import cpu
 from tensorherd.worker.engine.backends.choice import choose_backend
 from tensorherd.worker.engine.backends.paging import Pager
-from tensorherd.worker.engine.flat import Flat
 from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.metadata import read_config
 from tensorherd.worker.engine.model import delta_rule
 from tensorherd.worker.engine.model.examples import Case, Examples
 from tensorherd.worker.engine.proving.trial import generate
-from tensorherd.worker.engine.recording.tape import record
 from tensorherd.worker.engine.stage import Stage
 from tests.support.architectures import assert_matches_transformers, profiled, stages_of
+from tests.support.gpu import needs_gpu
 from tests.support.models import TINY, VOCABULARY, random_prompts, tiny_model
-
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("kind", TINY)
@@ -35,16 +31,9 @@ def test_a_cut_model_matches_transformers_on_recorded_steps(share, kind):
     assert all(stage.flat.is_recorded for stage in assert_matches_transformers(share / kind))
 
 
-@needs_gpu
-@pytest.mark.parametrize("kind", TINY)
-def test_a_cut_model_matches_transformers_on_cuda(share, kind):
-    assert_matches_transformers(share / kind, "cuda:0", tolerance=1e-3)
-
-
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=needs_gpu)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.25), ("float16", 0.03)])
-def test_sixteen_bit_arithmetic_is_close(share, device, dtype, tolerance):
-    assert_matches_transformers(share / "gemma3_text", device, dtype, tolerance)
+def test_sixteen_bit_arithmetic_is_close(share, dtype, tolerance):
+    assert_matches_transformers(share / "gemma3_text", choose_backend("cpu", dtype), tolerance)
 
 
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
@@ -82,7 +71,7 @@ def test_long_context_rope_turns_each_sequence_of_a_batch_by_its_own_length(tmp_
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 def test_a_sliding_window_holds_only_its_windows_pages(share, dtype):
     [stage, _] = assert_matches_transformers(
-        share / "gemma3_text", "cpu", dtype, 1e-4 if dtype == "float32" else 0.03, length=400
+        share / "gemma3_text", choose_backend("cpu", dtype), 1e-4 if dtype == "float32" else 0.03, length=400
     )
     assert (stage.limits.pool(windowed=True), stage.limits.pool(windowed=False)) == (10, 50)
 
@@ -104,22 +93,6 @@ def test_recurrent_layers_run_our_kernels_and_multiply_once_for_all_sequences(sh
         segments = [Segment(slot=at, start=start, count=1, pages=[at]) for at in range(3)]
         stages[0].run(Step(token_ids=[5, 6, 7], segments=segments), {})
     assert calls == {"_scan": 2 * 3, "_slide": 2 * 3, "multiply": 2 * 3}
-
-
-def test_a_recorder_that_runs_a_step_twice_as_cuda_does_gets_shapes_that_serve_every_batch(share, monkeypatch):
-    def capture(step, inputs):
-        record(step, inputs)
-        shapes = {name: each.shape for name, each in step().items()}
-
-        def replay():
-            assert {name: each.shape for name, each in step().items()} == shapes
-            return step()
-
-        return replay
-
-    monkeypatch.setattr(Flat, "_within_run", functools.partialmethod(Flat._within_run, recording=True))
-    monkeypatch.setattr(cpu.CpuBackend, "recorder", lambda _: capture)
-    assert_matches_transformers(share / "llama")
 
 
 def test_the_proof_catches_an_engine_that_ignores_the_window(share, monkeypatch):

@@ -1,11 +1,10 @@
-import importlib.util
 import os
 import subprocess
 import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from tensorherd.sizes import PAGE_TOKENS
@@ -13,17 +12,13 @@ from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.worker.engine.backends.backend import AttentionShape
 from tensorherd.worker.engine.backends.batch import Batch
 from tensorherd.worker.engine.backends.cpu import CpuBackend
-from tensorherd.worker.engine.backends.cuda import CudaBackend, TritonPages
 from tensorherd.worker.engine.backends.portable import TorchBackend
 from tensorherd.worker.engine.formats.quantising import Form, Quantised, quantise, scale_words
 from tensorherd.worker.engine.kernels.vectors import WIDE
 from tensorherd.worker.engine.limits import Limits
+from tests.support.gpu import PLACE, needs_gpu, needs_triton
 
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
-needs_triton = pytest.mark.skipif(
-    not (importlib.util.find_spec("triton") and (torch.cuda.is_available() or os.environ.get("TRITON_INTERPRET"))),
-    reason="needs a GPU, or `make test-triton`",
-)
+DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 threads = st.integers(1, 5)
 
 
@@ -124,6 +119,8 @@ def plain_attention(query, key, value, window, cap, sinks):
 
 @pytest.mark.parametrize("device", ["kernels", *DEVICES, pytest.param("triton", marks=needs_triton)])
 @settings(max_examples=60)
+@example(shape=AttentionShape(2, 32, 48, 20), group=3, cap=0, has_sinks=True, steps=[{0: 5}, {0: 70, 2: 19}], count=1)
+@example(shape=AttentionShape(1, 64, 64, 0), group=4, cap=0, has_sinks=False, steps=[{2: 77}, {2: 1, 0: 66}], count=2)
 @given(
     shape=st.builds(
         AttentionShape, st.integers(1, 3), st.integers(1, 70), st.integers(1, 70), st.sampled_from([0, 1, 7, 20])
@@ -139,15 +136,19 @@ def plain_attention(query, key, value, window, cap, sinks):
 def test_paged_attention_matches_the_definition_for_any_head_shape(device, shape, group, cap, has_sinks, steps, count):
     torch.manual_seed(group)
     torch.set_num_threads(count)
-    place = torch.device("cuda" if device in ("cuda", "triton") and torch.cuda.is_available() else "cpu")
+    place = PLACE if device in ("cuda", "triton") else torch.device("cpu")
     backend = CpuBackend() if device == "kernels" else TorchBackend(place, torch.float32)
     heads, tables, done = shape.kv_heads * group, torch.randperm(15).view(3, 5).tolist(), [0, 0, 0]
     sizes = [(heads, shape.key_size), (shape.kv_heads, shape.key_size), (shape.kv_heads, shape.value_size)]
     data = [[torch.randn(number, 80, size) for number, size in sizes] for _ in done]
     sinks = torch.randn(heads) if has_sinks else None
     expected = [plain_attention(*each, shape.window, cap, sinks) for each in data]
-    pages = TritonPages(shape, 15, place, torch.float32) if device == "triton" else backend.pages(shape, 15)
-    batch = Batch(Limits(64, 3, 5 * PAGE_TOKENS, 15 * PAGE_TOKENS), place)
+    pages = backend.pages(shape, 15)
+    if device == "triton":
+        from tensorherd.worker.engine.backends.cuda import TritonPages
+
+        pages = TritonPages(shape, 15, place, torch.float32)
+    batch = Batch(Limits(128, 3, 5 * PAGE_TOKENS, 15 * PAGE_TOKENS), place)
     for counts in steps:
         spans = {slot: slice(done[slot], done[slot] + each) for slot, each in counts.items()}
         segments = [Segment(start=done[slot], count=each, pages=tables[slot]) for slot, each in counts.items()]
@@ -188,16 +189,3 @@ def test_the_kernels_for_cpus_without_avx512_pass_too():
     ]
     done = subprocess.run(command, env=os.environ | narrow, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout
-
-
-@needs_triton
-def test_triton_attention_passes_the_check_that_a_gpu_makes_before_using_it():
-    backend = CudaBackend(torch.device("cuda:0" if torch.cuda.is_available() else "cpu"), torch.float16)
-    assert isinstance(backend.pages(AttentionShape(2, 128, 96, 20), 1), TritonPages)
-
-
-@needs_triton
-@pytest.mark.parametrize("architecture", ["75", "80", "90"])
-def test_triton_attention_compiles_for_gpus(architecture):
-    plain = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    subprocess.run([sys.executable, "-m", "tests.support.triton_compile", architecture], env=plain, check=True)

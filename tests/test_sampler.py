@@ -1,11 +1,15 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from transformers import MinPLogitsWarper, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
 
 from tensorherd.v1.inference_pb2 import Sampling
-from tensorherd.v1.shard_pb2 import SamplerSetup
+from tensorherd.v1.shard_pb2 import SamplerSetup, Segment, Step
 from tensorherd.worker.engine.sampler import NOT_FINITE, Sampler, score
+from tensorherd.worker.shard.picking import Picker
+from tests.support.gpu import PLACE
 
 LOGITS = np.random.default_rng(0).normal(0, 1.5, 40).astype(np.float32)
 PROMPT, DRAWS = [int(LOGITS.argmax()), int(LOGITS.argmin()), 7], 10_000
@@ -63,3 +67,28 @@ def test_logprobs_are_the_models_own():
 
 def test_logits_that_are_not_finite_give_no_token():
     assert sampler().sample(np.array([1, np.nan], np.float32), 0) == NOT_FINITE
+
+
+OPTIONS = {
+    "temperature": st.sampled_from([0, 1e-30, 0.6, 1, 40]),
+    "top_k": st.sampled_from([0, 1, 20, 10**9]),
+    "top_p": st.sampled_from([1e-9, 0.5, 0.95, 1]),
+    "min_p": st.sampled_from([0, 0.1, 1]),
+    "seed": st.integers(-(2**63), 2**63 - 1),
+    "logprobs": st.sampled_from([False, False, False, True]),
+    "repetition_penalty": st.sampled_from([1, 1, 1, 1.3]),
+}
+
+
+@given(st.lists(st.tuples(st.fixed_dictionaries(OPTIONS), st.integers(0, 2)), min_size=1, max_size=6), st.booleans())
+def test_a_device_picks_the_tokens_that_its_host_would(requests, broken):
+    rows = sum(1 + guesses for _, guesses in requests)
+    logits = (2 * torch.randn(1 + rows, 500, generator=torch.Generator().manual_seed(rows))).bfloat16()
+    logits[:, ::7], logits[-1, 3] = -torch.inf, torch.nan if broken else 0
+    step, likeliest = Step(token_ids=[1], segments=[Segment(slot=9, count=1, targets=[2])]), iter(logits[1:].argmax(-1))
+    for slot, (options, guesses) in enumerate(requests):
+        setup = SamplerSetup(sampling=Sampling(**options), prompt=PROMPT)
+        step.segments.add(slot=slot, start=3 * slot, count=1 + guesses, guesses=guesses, sample=True, setup=setup)
+        step.token_ids.extend([1, *[int(next(likeliest)) for _ in range(1 + guesses)][:-1]])
+    on_host, on_device = (Picker(on_device=each).begin(step, logits.to(PLACE))() for each in (False, True))
+    assert on_device == on_host

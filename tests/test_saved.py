@@ -11,6 +11,7 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from safetensors.torch import load_file, save_file
 
 from tensorherd import BadData, UnsupportedModel
+from tensorherd.worker.engine.backends.choice import choose_backend
 from tests.support.architectures import assert_matches_transformers, profiled
 from tests.support.models import random_prompts, tiny_model
 
@@ -139,6 +140,8 @@ def test_compressed_tensors_stay_small_and_equal_their_librarys_decompression(tm
     model.save_pretrained(tmp_path)
     compressor.update_config(tmp_path)
     compressor.decompress_model(model)
-    assert_matches_transformers(tmp_path, dtype=dtype, tolerance=1e-3 if dtype == "float32" else 0.05, like=model)
+    assert_matches_transformers(
+        tmp_path, choose_backend("cpu", dtype), 1e-3 if dtype == "float32" else 0.05, like=model
+    )
     layer = profiled(tmp_path).layers[0]
     assert layer.compressed_bytes + layer.packed_bytes < layer.parameters * (0.65 if "int4" in scheme else 1.15)

@@ -31,10 +31,10 @@ TYPICAL_ANSWER = 64
 """Tokens over which an encoder's one pass is spread."""
 WIDENING_TOKENS = 0.5
 """Our kernels turn levels into weights for the arithmetic of this many more tokens."""
-WIDENING_BYTES = 16
-"""What torch's operations read and write instead, for each weight."""
-KERNEL_LAYER_SECONDS, TORCH_LAYER_SECONDS = 2e-5, 6e-4
-"""What a layer takes besides its products, in a recorded step and in one that runs through Python."""
+WIDENING_BYTES, TRITON_WIDENING_BYTES = 16, 0.5
+"""What torch's operations read and write instead, for each weight; and what our kernel for CUDA takes as long as."""
+KERNEL_LAYER_SECONDS, GRAPH_LAYER_SECONDS, TORCH_LAYER_SECONDS = 2e-5, 4e-5, 6e-4
+"""What a layer takes besides its products: recorded on a CPU, in a CUDA graph, and through Python."""
 
 
 def units(profile: ModelProfile) -> list[Unit]:
@@ -69,9 +69,10 @@ class Sliced:
 
 
 class Costs:
-    def __init__(self, profile: ModelProfile, spec: DeploymentSpec, dtype: str, on_cpu: bool) -> None:
+    def __init__(self, profile: ModelProfile, spec: DeploymentSpec, dtype: str, kind: str) -> None:
         self.profile, self.spec, self.dtype = profile, spec, dtype
-        self.width, self._packed = (4 if dtype == "float32" else 2), on_cpu and dtype == "float32"
+        self.width, self._packed = (4 if dtype == "float32" else 2), kind == "cpu" and dtype == "float32"
+        self._widening = TRITON_WIDENING_BYTES if kind == "cuda" else WIDENING_BYTES
         self.sent_width = {"exact": self.width, "bf16": 2, "int8": 1 + 2 / QUANTISED_GROUP}[spec.activations]
         count = np.maximum(self._each("parameters"), 1)
         whole, heads = self._each("whole_parameters") / count, self._each("head_parameters") / count
@@ -92,8 +93,9 @@ class Costs:
         self._kv = self._each("kv_values") * self.width
         self._kv_split = self._each("kv_split")
         self.exchanges, self.exchanged_bytes = self._each("exchanges"), self._each("exchanged_values") * self.width
+        recorded = KERNEL_LAYER_SECONDS if self._packed else GRAPH_LAYER_SECONDS if kind == "cuda" else None
         self.layer_seconds = self.is_layer * (
-            KERNEL_LAYER_SECONDS if self._packed and self._decoding == Method.FLAT else TORCH_LAYER_SECONDS
+            recorded if recorded and self._decoding == Method.FLAT else TORCH_LAYER_SECONDS
         )
         self.weights = self._tables(self._bytes, tied=profile.tied)
         self.weights.whole[:] += profile.shared.packed_bytes if self._packed else profile.shared.parameters * self.width
@@ -151,7 +153,7 @@ class Costs:
         if self._packed:
             operations += 2 * WIDENING_TOKENS * self._quantised * count * touched
         else:
-            read += WIDENING_BYTES * self._quantised * count * touched
+            read += self._widening * self._quantised * count * touched
         if self._decoding != Method.FLAT or not self._decodes.all():
             if self._decoding != Method.FLAT:  # Each sequence reads the weights for itself.
                 read = self._bytes * np.minimum(self._active / count, 1) * batch
@@ -193,9 +195,9 @@ class Kinds:
         return barred
 
     def of(self, offer: Offer) -> Costs:
-        dtype, on_cpu = str(self.spec.dtype), offer.device == "cpu"
+        dtype = str(self.spec.dtype)
         if dtype == "auto":  # A model that was trained in bfloat16 may overflow float16.
             stored = self.profile.dtype
             native = stored in ("bfloat16", "float16") and (not offer.dtypes or stored in offer.dtypes)
-            dtype = stored if native and not on_cpu else "float32"
-        return self._costs(dtype, on_cpu)
+            dtype = stored if native and offer.kind != "cpu" else "float32"
+        return self._costs(dtype, offer.kind)

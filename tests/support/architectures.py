@@ -1,6 +1,8 @@
 """A tiny random model of each causal type, cut after every layer. As a program, it writes the support table."""
 
+import argparse
 import dataclasses
+import functools
 import itertools
 import multiprocessing
 import os
@@ -140,19 +142,17 @@ def profiled(folder):
     return profile(PinnedModel(origin="it"), Checkpoint(Layout(Folder(folder, "tiny"))))
 
 
-def assert_matches_transformers(folder, device="cpu", dtype="float32", tolerance=1e-4, *, like=None, length=50):
+def assert_matches_transformers(folder, backend=None, tolerance=1e-4, *, like=None, length=50):
     """In two stages, with a chunked prompt and three steps of decoding."""
     [tokens], described = random_prompts([length]), profiled(folder)
-    stages = stages_of(
-        folder, described, (0, 1, 4), Limits(32, 2, length + 1, 2 * length), choose_backend(device, dtype)
-    )
+    stages = stages_of(folder, described, (0, 1, 4), Limits(32, 2, length + 1, 2 * length), backend)
     expected = (like or reference_model(folder))(torch.tensor([tokens])).logits[0, -4:-1].detach()
     [found] = generate(stages, [Case(tokens, length - 3, {})])
     torch.testing.assert_close(found.float().cpu(), expected, rtol=0, atol=tolerance)
     return stages
 
 
-def verdict(kind):
+def verdict(kind, device):
     """With other weights, prompts and chunks than the proof's."""
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
@@ -169,7 +169,8 @@ def verdict(kind):
             return kind, "unbuilt", repr(error)
         try:
             described = profiled(folder)
-            found = generate(stages_of(folder, described), cases)
+            backend = choose_backend(device, "float32")
+            found = [each.cpu() for each in generate(stages_of(folder, described, backend=backend), cases)]
         except TensorherdError as error:
             return kind, "refused", str(error).removeprefix("it is refused: ")
     errors = [
@@ -205,16 +206,20 @@ through chunked prompts and decoding. A real model's own options may put it on
 """
 
 
-def main(kinds):
-    found, start = [], time.monotonic()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*")
+    parser.add_argument("--device", default="cpu")
+    given, found, start = parser.parse_args(), [], time.monotonic()
+    kinds, trial = given.kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, functools.partial(verdict, device=given.device)
     with multiprocessing.get_context("spawn").Pool(os.cpu_count()) as pool:
-        for kind, path, note in pool.imap_unordered(verdict, kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+        for kind, path, note in pool.imap_unordered(trial, kinds):
             print(f"{time.monotonic() - start:4.0f} s  {kind}: {path} {' '.join(note.split())[:260]}", flush=True)
             found.append((kind, path, note))
-    if not kinds:
+    if not given.kinds and given.device == "cpu":
         (Path(__file__).parents[2] / "docs/model-types.md").write_text(page(found))
     return any(path == "wrong" for _, path, _ in found)
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

@@ -9,6 +9,8 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from tensorherd.worker.engine.formats.quantising import quantise
+
 SMOL, SMOL_360, GPT2 = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",
@@ -55,6 +57,15 @@ def tiny_model(kind, seed=0, **changes):
         for parameter in model.parameters():
             parameter.add_(0.1 * torch.randn_like(parameter))
     return model.eval()
+
+
+def save_rounded(folder, bits):
+    """The tiny Llama, with the weights that quantising gives it."""
+    rounded = tiny_model("llama")
+    with torch.no_grad():
+        for name, weight in ((name, each) for name, each in rounded.named_parameters() if each.ndim == 2):
+            weight.copy_(quantise(weight, bits if ".layers." in name else "int8").widened())
+    rounded.save_pretrained(folder)
 
 
 @functools.cache

@@ -12,13 +12,14 @@ from torch import distributed, nn
 import tensorherd
 
 
-def network():
+def network(device="cpu"):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(32, 301), nn.Tanh(), nn.Linear(301, 301), nn.Tanh(), nn.Linear(301, 3))
+    return nn.Sequential(nn.Linear(32, 301), nn.Tanh(), nn.Linear(301, 301), nn.Tanh(), nn.Linear(301, 3)).to(device)
 
 
 def loss_of(model, step, rank=0, size=1):
     inputs = torch.randn(48, 32, generator=torch.Generator().manual_seed(step)).tensor_split(size)[rank]
+    inputs = inputs.to(next(model.parameters()).device)
     return nn.functional.mse_loss(model(inputs), (inputs[:, :3] * inputs[:, 3:6]).tanh() + inputs[:, 6:9])
 
 
@@ -32,30 +33,31 @@ def train(model, optimizer, steps):
     return losses
 
 
-def sharded():
+def sharded(device="cpu"):
     from torch.distributed.fsdp import fully_shard
 
-    model = network()
+    model, mesh = network(device), distributed.init_device_mesh(device, (distributed.get_world_size(),))
     for each in (*model[::2], model):
-        fully_shard(each)
+        fully_shard(each, mesh=mesh)
     return model
 
 
-def curves():
+def curves(device="cpu"):
     found = {}
     for backend in ("gloo", "lossless", "int8"):
+        place = "cpu" if backend == "gloo" else device
         distributed.init_process_group("gloo") if backend == "gloo" else tensorherd.init_process_group(backend)
-        for kind, model in (("ddp", nn.parallel.DistributedDataParallel(network())), ("fsdp", sharded())):
+        for kind, model in (("ddp", nn.parallel.DistributedDataParallel(network(place))), ("fsdp", sharded(place))):
             found[f"{kind} {backend}"] = train(model, torch.optim.SGD(model.parameters(), 0.05), range(40))
         distributed.barrier()
         distributed.destroy_process_group()
     return found
 
 
-def resumed(name, steps):
+def resumed(name, steps, device="cpu"):
     """Go on from the last checkpoint, save, and publish."""
     tensorherd.init_process_group()
-    model, client = sharded(), tensorherd.Client()
+    model, client = sharded(device), tensorherd.Client()
     state = {"model": model, "optimizer": torch.optim.Adam(model.parameters(), 0.01)}
     start = (checkpoints := client.checkpoints(name)).restore(state) or 0
     train(*state.values(), range(start, int(steps)))

@@ -93,7 +93,8 @@ class Flat:
 
     def _forward(self) -> Tensors:
         run = current_run.get()
-        relay = run.relay = self._relay()  # A recorder may run it more than once.
+        relay = run.relay
+        assert isinstance(relay, Relay)
         relay.outlines, relay.tensors = dict(self._survey.outlines), self._input_views()
         try:
             return {"logits": self._model.flat_forward(run, self._mask[:, : self._batch.size])}

@@ -14,15 +14,22 @@ from tensorherd.v1.shard_pb2 import Rule, SamplerSetup
 
 Floats = NDArray[np.float32]
 NOT_FINITE, FAILED = -1, -2
+STRIDE, FIRST_FACTOR, SECOND_FACTOR = map(np.uint64, (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB))
+COLDEST = 1e-20
 
 
 @numba.njit("uint64(uint64, int64)", cache=True)  # type: ignore[untyped-decorator]
 def _mix(state: Any, counter: Any) -> Any:
     """SplitMix64."""
-    z = state + np.uint64(counter + 1) * np.uint64(0x9E3779B97F4A7C15)
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    z = state + np.uint64(counter + 1) * STRIDE
+    z = (z ^ (z >> np.uint64(30))) * FIRST_FACTOR
+    z = (z ^ (z >> np.uint64(27))) * SECOND_FACTOR
     return z ^ (z >> np.uint64(31))
+
+
+@numba.njit("int64(int64, int64)", cache=True)  # type: ignore[untyped-decorator]
+def race_state(seed: Any, position: Any) -> Any:
+    return np.int64(_mix(_mix(np.uint64(seed), 0), position))
 
 
 @numba.njit("int64(float32[::1], float32, int64, int64)", cache=True, nogil=True)  # type: ignore[untyped-decorator]
@@ -31,7 +38,7 @@ def _race(weights: Any, floor: Any, seed: Any, position: Any) -> int:
 
     Unlike a walk along the cumulative sum, a rounding error in one logit rarely changes the winner.
     """
-    state = _mix(_mix(np.uint64(seed), 0), position)
+    state = np.uint64(race_state(seed, position))
     winner, best = 0, 0.0
     for token in range(len(weights)):
         uniform = (np.float64(np.int64(_mix(state, token) >> np.uint64(12))) + 0.5) * 2.0**-52
@@ -74,7 +81,7 @@ class Sampler:
     """For one sequence. Penalties, temperature, top-k, top-p and min-p apply in that order, as in transformers."""
 
     def __init__(self, setup: SamplerSetup) -> None:
-        self._sampling = setup.sampling
+        self.sampling = setup.sampling
         self._penalises = has_penalty(setup.sampling)
         self._rules, bias = list(setup.rules), dict(setup.sampling.logit_bias)
         self._biased, self._biases = np.array(list(bias), np.int64), np.array(list(bias.values()), np.float32)
@@ -85,8 +92,8 @@ class Sampler:
 
     @property
     def is_plain(self) -> bool:
-        """It needs nothing but the place of the largest logit."""
-        return not (self._sampling.temperature or self.scores or self._penalises or self._rules or len(self._biases))
+        """A token depends on nothing but its logits and its position, and is all that is wanted of them."""
+        return not (self.scores or self._penalises or self._rules or len(self._biases))
 
     def sample(self, logits: Floats, position: int, allowed: bytes = b"") -> int:
         """The token for `position`. `allowed` has a bit for each that it may be."""
@@ -103,7 +110,7 @@ class Sampler:
         if allowed:
             bits = np.unpackbits(np.frombuffer(allowed, np.uint8), count=len(scores), bitorder="little")
             scores = np.where(bits, np.maximum(scores, -1e30), -np.inf)
-        token = self._draw(scores, position) if self._sampling.temperature else int(scores.argmax())
+        token = self._draw(scores, position) if self.sampling.temperature else int(scores.argmax())
         self._tokens.append(token)
         if self._penalises:
             self._seen.add(token)
@@ -119,7 +126,7 @@ class Sampler:
         return list(rule.token_ids) if holds and tokens[len(tokens) - len(rule.after) :] == list(rule.after) else []
 
     def _penalised(self, logits: Floats) -> Floats:
-        sampling, scores = self._sampling, logits.copy()
+        sampling, scores = self.sampling, logits.copy()
         if penalty := sampling.repetition_penalty:
             seen = np.fromiter(self._seen, np.int64)
             scores[seen] = np.where(scores[seen] < 0, scores[seen] * penalty, scores[seen] / penalty)
@@ -128,8 +135,8 @@ class Sampler:
         return scores
 
     def _draw(self, scores: Floats, position: int) -> int:
-        sampling = self._sampling
-        weights = np.exp((scores - scores.max()) / np.float32(max(sampling.temperature, 1e-20)))
+        sampling = self.sampling
+        weights = np.exp((scores - scores.max()) / np.float32(max(sampling.temperature, COLDEST)))
         kept, floor = weights, np.float32(0)
         if 0 < sampling.top_k < len(weights):
             kept = np.partition(weights, -sampling.top_k)[-sampling.top_k :]

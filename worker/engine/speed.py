@@ -13,7 +13,7 @@ from tensorherd.v1.node_pb2 import Device
 from tensorherd.worker.engine.backends.choice import choose_backend
 from tensorherd.worker.engine.formats.quantising import Form
 
-_INPUTS, _BATCH, _TRIES = 1024, 64, 9
+_INPUTS, _TRIES = 1024, 9
 
 
 def measure(names: Sequence[str]) -> list[Device]:
@@ -42,18 +42,18 @@ def _measured(name: str) -> Device:
         if properties.major < 8 and not torch.version.hip:
             device.dtypes.remove("bfloat16")
     backend = choose_backend(name, "float32" if name == "cpu" else "float16")
-    # Together the matrices are larger than a CPU's caches, as a model is.
-    outputs, count = (4096, 16) if name == "cpu" else (2**17, 2)
+    # Together the matrices are larger than a CPU's caches, as a model is. The batch is bound by arithmetic.
+    outputs, count, batch = (4096, 16, 64) if name == "cpu" else (2**17, 2, 512)
     weight = torch.rand(outputs, _INPUTS).to(torch.bfloat16)
     matrices = [backend.matrix(outputs, _INPUTS, Form("bfloat16")) for _ in range(count)]
     for matrix in matrices:
         matrix.fill(0, weight)
-    x = torch.rand(_BATCH, _INPUTS).to(backend.device, backend.dtype)
+    x = torch.rand(batch, _INPUTS).to(backend.device, backend.dtype)
     # Reading a value back waits for a GPU to finish.
     device.bandwidth = (
         count * weight.nbytes / _best(lambda: [m.multiply(x[:1], None) for m in matrices][-1][0, 0].item())
     )
-    device.flops = 2 * _BATCH * weight.numel() / _best(lambda: matrices[0].multiply(x, None)[0, 0].item())
+    device.flops = 2 * batch * weight.numel() / _best(lambda: matrices[0].multiply(x, None)[0, 0].item())
     return device
 
 

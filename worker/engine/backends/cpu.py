@@ -18,7 +18,8 @@ from tensorherd.worker.engine.formats.quantising import Form, Quantised
 from tensorherd.worker.engine.kernels import attention, experts, levels, matmul, panels
 from tensorherd.worker.engine.kernels.panels import COLUMNS
 from tensorherd.worker.engine.recording.memory import Slabs, reserve
-from tensorherd.worker.engine.recording.replay import Replay, Workspace
+from tensorherd.worker.engine.recording.programs import Programs
+from tensorherd.worker.engine.recording.replay import Replay
 from tensorherd.worker.engine.recording.tape import native, opaque
 
 _EVERY_ROW = torch.tensor([2**62])
@@ -149,4 +150,4 @@ class CpuBackend:
         return KernelPages(shape, count)
 
     def recorder(self) -> Recorder:
-        return functools.partial(Replay, workspace=Workspace())
+        return functools.partial(Replay, runner=Programs())

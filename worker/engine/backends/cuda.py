@@ -1,21 +1,70 @@
-"""CUDA: torch's products, our paged attention in Triton, and each size of step as a CUDA graph."""
+"""CUDA: cuBLAS for plain products, our kernels in Triton for the rest, and each size of step as CUDA graphs."""
 
-import importlib
+import functools
 import logging
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 
 from tensorherd.sizes import PAGE_TOKENS
 from tensorherd.v1.shard_pb2 import Segment, Step
-from tensorherd.worker.engine.backends.backend import AttentionShape, Recorder
+from tensorherd.worker.engine.backends.backend import AttentionShape, Matrix, Recorder, Take
 from tensorherd.worker.engine.backends.batch import Batch
-from tensorherd.worker.engine.backends.portable import TorchBackend, TorchPages
+from tensorherd.worker.engine.backends.portable import TorchBackend, TorchMatrix, TorchPages
+from tensorherd.worker.engine.formats.quantising import Form
+from tensorherd.worker.engine.gpu import attention, elementwise, products
 from tensorherd.worker.engine.limits import Limits
-from tensorherd.worker.engine.recording.tape import Kind, Unrecordable, record
+from tensorherd.worker.engine.recording.fusion import Kernels
+from tensorherd.worker.engine.recording.graphs import Graphs
+from tensorherd.worker.engine.recording.replay import Replay, Runner
+from tensorherd.worker.engine.recording.tape import launch, opaque
 
 log = logging.getLogger(__name__)
+
+
+class TritonMatrix(TorchMatrix):
+    def multiply(self, x: torch.Tensor, bias: torch.Tensor | None, live: torch.Tensor | None = None) -> torch.Tensor:
+        if x.shape[-1] != self._inputs:
+            raise ValueError(f"expected rows of {self._inputs}, not {list(x.shape)}")
+        resident = self._values.device == x.device
+        if resident and self._scales is None:
+            return super().multiply(x, bias)
+        out = torch.empty((*x.shape[:-1], len(self._values)), dtype=self._dtype, device=x.device)
+        # A graph cannot hold a copy from the host's pageable memory.
+        return (launch if resident else opaque)(self._multiply_into, out, x, bias)
+
+    def weights(self, device: torch.device) -> products.Weights:
+        scales = None if self._scales is None else self._scales.to(device)
+        return products.Weights(self._form, self._values.to(device), scales)
+
+    def _multiply_into(self, out: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None) -> None:
+        if self._scales is None:
+            out.copy_(super().multiply(x, bias))
+        elif out.numel():
+            products.multiply(out, x.to(self._dtype).contiguous(), self.weights(x.device), bias)
+
+
+class _TritonExperts:
+    def __init__(self, weights: Sequence[products.Weights], dtype: torch.dtype) -> None:
+        self._weights, self._dtype, first = weights, dtype, weights[0]
+        offsets = [[_offset(each.values, first.values), _offset(each.scales, first.scales)] for each in weights]
+        self._offsets = torch.tensor(offsets, device=first.values.device)
+
+    def __call__(
+        self, x: torch.Tensor, chosen: torch.Tensor, biases: torch.Tensor | None, live: torch.Tensor | None
+    ) -> torch.Tensor:
+        first = self._weights[0]
+        out = torch.empty((*chosen.shape, len(first.values)), dtype=self._dtype, device=x.device)
+        operands = (x.to(self._dtype).contiguous(), first, biases, self._offsets, chosen.long().contiguous())
+        return launch(products.multiply_routed, out, *operands)
+
+
+def _offset(tensor: torch.Tensor | None, first: torch.Tensor | None) -> int:
+    if tensor is None or first is None:
+        return 0
+    offset, rest = divmod(tensor.data_ptr() - first.data_ptr(), products.ALIGNMENT * tensor.itemsize)
+    assert not rest, "torch aligns what it allocates to 64 bytes or more"
+    return offset
 
 
 class TritonPages(TorchPages):
@@ -29,46 +78,29 @@ class TritonPages(TorchPages):
         cap: float,
         sinks: torch.Tensor | None,
     ) -> torch.Tensor:
-        kernels = importlib.import_module(f"{__package__}.triton_attention")  # Triton comes only with torch for CUDA.
-        options = (batch.pages(self._window), self._window, scale, cap, sinks)
-        out: torch.Tensor = kernels.attend(query, (key, value), (self._keys, self._values), *options)
-        return out
-
-
-class _Graphs:
-    """The graphs of one stage never run at once, so they share their memory."""
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def __call__(self, step: Callable[[], Any], inputs: Sequence[torch.Tensor]) -> Callable[[], Any]:
-        # A graph would silently leave out Python that must run at each step, and a tape finds that.
-        if any(operation.kind is Kind.OPAQUE for operation in record(step, inputs)[0]):
-            raise Unrecordable("Python that depends on the batch")
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        try:
-            with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-                result = step()
-        except RuntimeError as error:
-            torch.cuda.set_stream(stream)  # torch leaves a failed capture on its own stream.
-            log.warning("steps run without CUDA graphs, so more slowly: %s", error)
-            raise Unrecordable(str(error)) from None
-
-        def replay() -> Any:
-            graph.replay()
-            return result
-
-        return replay
+        caches, pages = (self._keys, self._values), batch.pages(self._window)
+        launch(attention.store, *caches, key, value, pages)
+        shape = (1, query.shape[2], query.shape[1], value.shape[3])
+        out = torch.empty(shape, dtype=self._values.dtype, device=query.device)
+        return launch(attention.attend, out, query, *caches, pages, self._window, scale, cap, sinks)
 
 
 class CudaBackend(TorchBackend):
-    """Each shape of attention is first checked against torch's operations, which serve wherever Triton cannot."""
+    """It raises if Triton cannot run here. A shape of attention that fails its check is left to torch."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
         self._kinds: dict[AttentionShape, type[TorchPages]] = {}
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        self.kernels = Kernels(elementwise.norm, elementwise.rotate, elementwise.combine, dtype)
+        ones = torch.ones(16, dtype=dtype, device=device)
+        elementwise.norm(torch.empty_like(ones), ones, ones, 0.0)
+
+    def matrix(self, outputs: int, inputs: int, form: Form, take: Take | None = None) -> TritonMatrix:
+        return TritonMatrix(outputs, inputs, form, self.dtype, take or self._take)
+
+    def routed(self, experts: Sequence[Matrix]) -> _TritonExperts | None:
+        own = [each.weights(self.device) for each in experts if isinstance(each, TritonMatrix)]
+        return _TritonExperts(own, self.dtype) if len(own) == len(experts) else None
 
     def pages(self, shape: AttentionShape, count: int) -> TorchPages:
         if shape not in self._kinds:
@@ -82,7 +114,10 @@ class CudaBackend(TorchBackend):
         return self._kinds[shape](shape, count, self.device, self.dtype)
 
     def recorder(self) -> Recorder | None:
-        return None if TorchPages in self._kinds.values() else _Graphs()
+        return None if TorchPages in self._kinds.values() else functools.partial(Replay, runner=self.runner())
+
+    def runner(self) -> Runner:
+        return Graphs(self.device, self.kernels)
 
     def _try(self, kind: type[TorchPages], shape: AttentionShape) -> torch.Tensor:
         tokens, chance = 5 * PAGE_TOKENS, torch.Generator().manual_seed(0)
@@ -93,4 +128,4 @@ class CudaBackend(TorchBackend):
             torch.randn(1, group * shape.kv_heads, tokens, size, generator=chance).to(self.device, self.dtype)
             for group, size in sizes
         )
-        return kind(shape, 5, self.device, self.dtype).attend(batch, query, key, value, shape.key_size**-0.5, 0, None)
+        return kind(shape, 5, self.device, self.dtype).attend(batch, query, key, value, shape.key_size**-0.5, 0.0, None)

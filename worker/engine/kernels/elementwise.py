@@ -77,18 +77,15 @@ def rotate(instruction: Any, part: int, parts: int) -> None:
             out[at] = x[at] * cos[at] + x[at - half] * sin[at]
 
 
-def encode_combine(out: torch.Tensor, operator: Operator, left: torch.Tensor, right: torch.Tensor) -> Instruction:
+def row_gaps(out: torch.Tensor, *operands: torch.Tensor) -> list[int]:
     """An operand has the dense layout of `out`, or, if that is contiguous, rows that are evenly apart."""
     size = out.shape[-1]
-    gaps = [size if each.stride() == out.stride() else each.view(-1, size).stride(0) for each in (left, right)]
-    return [
-        Opcode.COMBINE,
-        *(each.data_ptr() for each in (out, left, right)),
-        out.numel() // size,
-        size,
-        operator,
-        *gaps,
-    ]
+    return [size if each.stride() == out.stride() else each.view(-1, size).stride(0) for each in operands]
+
+
+def encode_combine(out: torch.Tensor, operator: Operator, left: torch.Tensor, right: torch.Tensor) -> Instruction:
+    addresses, size = [each.data_ptr() for each in (out, left, right)], out.shape[-1]
+    return [Opcode.COMBINE, *addresses, out.numel() // size, size, operator, *row_gaps(out, left, right)]
 
 
 @kernel

@@ -2,32 +2,47 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import torch
 
-from tensorherd.worker.engine.kernels.program import Program
-from tensorherd.worker.engine.recording.fusion import optimise
-from tensorherd.worker.engine.recording.memory import reserve
+from tensorherd.worker.engine.recording.fusion import Kernels, optimise
 from tensorherd.worker.engine.recording.tape import Buffer, Kind, Operation, View, record
 from tensorherd.worker.engine.recording.trees import leaves, mapped
 
-ALIGNMENT = 64
-SPARE, MOST_SPARE_BYTES = 256, 2**30
+ALIGNMENT = 256
 
 
-class Workspace:
-    """Memory for intermediates, shared by the replays of one stage, which never run at once."""
+@dataclass(frozen=True)
+class Call:
+    """An operation over its memory, with the addresses of what varies."""
 
-    def __init__(self) -> None:
-        self._memory = reserve(ALIGNMENT)
+    run: Callable[[], Any]
+    touched: Sequence[range]
+    written: Sequence[range]
 
-    def at_least(self, size: int) -> torch.Tensor:
-        """Only what is touched is resident, so it leaves room for the larger steps that are recorded later."""
-        if size > len(self._memory):
-            self._memory = reserve(max(size, min(size * SPARE, MOST_SPARE_BYTES)))
-        return self._memory
+    def ignores(self, other: "Call") -> bool:
+        """Whether the two may run at once. One that writes nothing that varies writes to the KV cache."""
+        pairs = (*itertools.product(self.written, other.touched), *itertools.product(other.written, self.touched))
+        return bool(self.written and other.written) and all(a.stop <= b.start or b.stop <= a.start for a, b in pairs)
+
+
+class Runner(Protocol):
+    """How a device runs the replays of one stage, which never run at once."""
+
+    @property
+    def kernels(self) -> Kernels: ...
+
+    @property
+    def joined(self) -> Collection[Kind]:
+        """Neighbouring operations of these kinds become one call."""
+
+    def memory(self, size: int) -> torch.Tensor:
+        """At least so many bytes, for intermediates."""
+
+    def join(self, calls: Sequence[Call]) -> Callable[[], object]: ...
 
 
 def place(operations: Sequence[Operation], result: Any) -> tuple[dict[Buffer, int], int]:
@@ -52,44 +67,70 @@ def place(operations: Sequence[Operation], result: Any) -> tuple[dict[Buffer, in
     return offsets, -(-size // ALIGNMENT) * ALIGNMENT
 
 
-def _call_torch(function: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor]) -> None:
+@functools.cache
+def _writing(function: Any) -> tuple[Any, list[str]] | None:
+    """The overload of an aten operation that is given the tensors for its results, and their names."""
+    packet, taken = function.overloadpacket, [(each.name, each.type) for each in function._schema.arguments]
+    for overload in (getattr(packet, name) for name in packet.overloads()):
+        arguments = overload._schema.arguments
+        outs = [each.name for each in arguments if each.is_out and each.type == torch.TensorType.get()]
+        if outs and [(each.name, each.type) for each in arguments if not each.is_out] == taken:
+            return None if torch.Tag.generated in overload.tags else (overload, outs)
+    return None
+
+
+def _copy_results(function: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor]) -> None:
     for result, value in zip(results, leaves(torch.Tensor, function(*args, **kwargs)), strict=True):
         result.copy_(value)
 
 
-class Replay:
-    """One step of fixed shapes. Fill `inputs`, and call it; the result lasts until the workspace is next used."""
+def _torch_call(function: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor]) -> Callable[[], object]:
+    if function in (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default):
+        return functools.partial(results[0].copy_, args[0])
+    if writing := _writing(function):
+        return functools.partial(writing[0], *args, **kwargs, **dict(zip(writing[1], results, strict=True)))
+    return functools.partial(_copy_results, function, args, kwargs, results)
 
-    def __init__(self, step: Callable[[], Any], inputs: Iterable[torch.Tensor], workspace: Workspace) -> None:
+
+class Replay:
+    """One step of fixed shapes. Fill `inputs`, and call it; the result lasts until the runner is next used."""
+
+    def __init__(self, step: Callable[[], Any], inputs: Sequence[torch.Tensor], runner: Runner) -> None:
         operations, result = record(step, inputs)
-        self.operations = optimise(operations, result)
-        """They also keep alive the constants that instructions address."""
+        self.operations = optimise(operations, result, runner.kernels)
+        """They also keep alive the constants that kernels address."""
         self._offsets, size = place(self.operations, result)
-        self._memory = workspace.at_least(size)
+        self._memory = runner.memory(size)
         self._result = self._bind(result)
         self._calls: list[Callable[[], object]] = []
-        for is_native, run in itertools.groupby(self.operations, lambda each: each.kind is Kind.NATIVE):
-            if is_native:
-                self._calls.append(Program([each.function(*self._bind(each.args)) for each in run]))
-            else:
-                self._calls.extend(map(self._python_call, run))
+        for joins, run in itertools.groupby(self.operations, lambda each: each.kind in runner.joined):
+            calls = list(map(self._call, run))
+            self._calls += [runner.join(calls)] if joins else [each.run for each in calls]
 
     def __call__(self) -> Any:
         for call in self._calls:
             call()
         return self._result
 
-    def _python_call(self, operation: Operation) -> Callable[[], object]:
+    def _call(self, operation: Operation) -> Call:
         args, kwargs = self._bind(operation.args), self._bind(operation.kwargs)
+        run: Callable[[], object] = functools.partial(operation.function, *args, **kwargs)
         if operation.kind is Kind.TORCH:
-            return functools.partial(_call_torch, operation.function, args, kwargs, self._bind(operation.results))
-        return functools.partial(operation.function, *args, **kwargs)
+            run = _torch_call(operation.function, args, kwargs, self._bind(operation.results))
+        return Call(run, self._addresses(operation.views), self._addresses(operation.results))
+
+    def _addresses(self, views: Sequence[View]) -> list[range]:
+        def own(buffer: Buffer) -> range:
+            start = self._memory.data_ptr() + self._offsets[buffer] if buffer.fixed is None else buffer.fixed.data_ptr()
+            return range(start, start + buffer.size)
+
+        return [own(view.buffer) for view in views]
 
     def _bind(self, value: Any) -> Any:
         def tensor(view: View) -> torch.Tensor:
             fixed = view.buffer.fixed
             storage = (self._memory if fixed is None else fixed).untyped_storage()
             start = view.offset + (self._offsets[view.buffer] // view.dtype.itemsize if fixed is None else 0)
-            return torch.empty(0, dtype=view.dtype).set_(storage, start, view.shape, view.strides)
+            return self._memory.new_empty(0, dtype=view.dtype).set_(storage, start, view.shape, view.strides)
 
         return mapped(View, tensor, value)

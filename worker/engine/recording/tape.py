@@ -1,12 +1,12 @@
 """Records the operations of one step, so that later steps need not run the model's Python.
 
-It is the CPU's twin of a CUDA graph. Views cost nothing, what depends only on constants is computed once, and a step
-that reads its own data in Python cannot be recorded. Code that must do so runs through `opaque`.
+Views cost nothing, what depends only on constants is computed once, and a step that reads its own data in Python
+cannot be recorded. Code that must do so runs through `opaque`.
 """
 
 import enum
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,7 +53,7 @@ class View:
 class Kind(enum.Enum):
     TORCH = "an aten operation that returns its results"
     IN_PLACE = "an aten operation that writes to an argument"
-    NATIVE = "encodes an instruction for the kernels"
+    NATIVE = "encodes an instruction for our kernels on a CPU, or launches one on a GPU"
     OPAQUE = "Python that writes to its first argument"
 
 
@@ -71,10 +71,10 @@ class Operation:
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, inputs: Iterable[torch.Tensor]) -> None:
+    def __init__(self, inputs: Sequence[torch.Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.operations: list[Operation] = []
-        self._allocated = 0
+        self._allocated, self._device = 0, inputs[0].device
         # A weak reference lets an intermediate's memory go, yet keeps its identity from being reused.
         self._buffers = {_identity(each): Buffer(each.untyped_storage().nbytes(), each) for each in inputs}
 
@@ -117,8 +117,10 @@ class _Recorder(TorchDispatchMode):
         known = set(map(_identity, operands))
         fresh = [each for each in _tensors(result) if _identity(each) not in known]
         if fresh and (varying or not operands or sum(each.numel() for each in fresh) > MAX_FOLDED_VALUES):
+            if any(each.device != self._device for each in fresh):
+                raise Unrecordable(f"{func} makes a tensor on another device")
             self._buffers |= {_identity(each): Buffer(each.untyped_storage().nbytes()) for each in fresh}
-            self._allocated += sum(each.nbytes for each in fresh)
+            self._allocated += sum(each.nbytes for each in fresh if each.is_cpu)
             if self._allocated > MAX_STRANDED_BYTES:
                 self._allocated = 0
                 give_back()
@@ -150,7 +152,7 @@ def _tensors(value: Any) -> list[torch.Tensor]:
 _recorder: ContextVar[_Recorder | None] = ContextVar("recorder", default=None)
 
 
-def record(step: Callable[[], Any], inputs: Iterable[torch.Tensor]) -> tuple[list[Operation], Any]:
+def record(step: Callable[[], Any], inputs: Sequence[torch.Tensor]) -> tuple[list[Operation], Any]:
     """Return the operations of `step`, and its result in terms of views."""
     recorder = _Recorder(inputs)
     token = _recorder.set(recorder)
@@ -168,19 +170,28 @@ def recorded(tensor: torch.Tensor) -> bool:
     return recorder is not None and recorder.varies(tensor)
 
 
-def native(encode: Callable[..., Instruction], out: torch.Tensor, *args: Any) -> torch.Tensor:
-    """Run a kernel that writes to `out`, or record it."""
+def _noted(kind: Kind, function: Callable[..., object], out: torch.Tensor, *args: Any) -> bool:
     if recorder := _recorder.get():
-        recorder.append(Kind.NATIVE, encode, (out, *args), {}, [out])
-    else:
+        recorder.append(kind, function, (out, *args), {}, [out])
+    return recorder is not None
+
+
+def native(encode: Callable[..., Instruction], out: torch.Tensor, *args: Any) -> torch.Tensor:
+    """Run a kernel of the CPU's that writes to `out`, or record it."""
+    if not _noted(Kind.NATIVE, encode, out, *args):
         Program([encode(out, *args)])()
+    return out
+
+
+def launch(launcher: Callable[..., None], out: torch.Tensor, *args: Any) -> torch.Tensor:
+    """Give a GPU work that writes to `out`, or record that."""
+    if not _noted(Kind.NATIVE, launcher, out, *args):
+        launcher(out, *args)
     return out
 
 
 def opaque(function: Callable[..., None], out: torch.Tensor, *args: Any) -> torch.Tensor:
     """Run Python that writes to `out`, or record that it must run at each step."""
-    if recorder := _recorder.get():
-        recorder.append(Kind.OPAQUE, function, (out, *args), {}, [out])
-    else:
+    if not _noted(Kind.OPAQUE, function, out, *args):
         function(out, *args)
     return out
