@@ -2,9 +2,11 @@
 
 import contextlib
 import importlib.util
+import os
 import runpy
 import shutil
 import socket
+import sysconfig
 import tempfile
 import time
 from importlib import metadata
@@ -40,6 +42,8 @@ def graphics(bus: Path = Path("/sys/bus/pci/devices")) -> Graphics:
     found = Graphics(
         cards=sum((each / "class").read_text().startswith(_DISPLAY_CLASS) for each in cards), torch_cuda=_torch_cuda()
     )
+    compiler = any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    found.lacks_compiler = not (compiler and Path(sysconfig.get_path("include"), "Python.h").exists())
     try:
         pynvml.nvmlInit()
         with contextlib.ExitStack() as stack:

@@ -64,6 +64,9 @@ def judge_driver(host: str, graphics: Graphics) -> Iterator[Finding]:
             f"but its torch needs {graphics.torch_cuda}",
             f"Upgrade the driver, or install a torch built for CUDA {_major(graphics.driver_cuda)}.",
         )
+    elif graphics.gpus and graphics.lacks_compiler:
+        message = f"the GPU of {host} runs models slowly, since Triton cannot build its kernels there"
+        yield warning("drivers", message, "Install gcc and Python's headers (python3-dev), and restart the worker.")
 
 
 def _major(version: str) -> int:

@@ -86,6 +86,8 @@ def test_a_firewall_that_lets_only_the_agents_port_through_is_found():
         (Graphics(cards=1, gpus=1, driver_cuda="13.0"), "Install a CUDA build of torch"),
         (Graphics(cards=2, gpus=2, driver_cuda="12.8", torch_cuda="13.0"), "a torch built for CUDA 12"),
         (Graphics(cards=1, gpus=1, driver_cuda="12.2", torch_cuda="12.8"), None),
+        (Graphics(cards=1, gpus=1, driver_cuda="13.0", torch_cuda="13.0", lacks_compiler=True), "Install gcc"),
+        (Graphics(lacks_compiler=True), None),
     ],
 )
 def test_a_gpu_that_torch_could_not_use_is_explained(found, words):

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorherd/v1/diagnosis.proto\x12\rtensorherd.v1\"\xd9\x02\n\nHostReport\x12\x39\n\x08versions\x18\x01 \x03(\x0b\x32\'.tensorherd.v1.HostReport.VersionsEntry\x12\r\n\x05\x63lock\x18\x02 \x01(\x01\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x11\n\tdisk_free\x18\x04 \x01(\x03\x12\x12\n\ndisk_error\x18\x05 \x01(\t\x12)\n\x08graphics\x18\x06 \x01(\x0b\x32\x17.tensorherd.v1.Graphics\x12\'\n\x05ports\x18\x07 \x01(\x0b\x32\x18.tensorherd.v1.PortRange\x12.\n\x0cmember_ports\x18\x08 \x01(\x0b\x32\x18.tensorherd.v1.PortRange\x12\x12\n\nwants_gpus\x18\t \x01(\x08\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"v\n\x08Graphics\x12\r\n\x05\x63\x61rds\x18\x01 \x01(\x05\x12\x0c\n\x04gpus\x18\x02 \x01(\x05\x12\x0e\n\x06\x64river\x18\x03 \x01(\t\x12\x14\n\x0c\x64river_error\x18\x04 \x01(\t\x12\x13\n\x0b\x64river_cuda\x18\x05 \x01(\t\x12\x12\n\ntorch_cuda\x18\x06 \x01(\t\"(\n\tPortRange\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05spare\x18\x02 \x01(\x05\"\x8f\x01\n\x0cReachRequest\x12\x39\n\x07members\x18\x01 \x03(\x0b\x32(.tensorherd.v1.ReachRequest.MembersEntry\x1a\x44\n\x0cMembersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.tensorherd.v1.Ports:\x02\x38\x01\"\x16\n\x05Ports\x12\r\n\x05ports\x18\x01 \x03(\x05\"\x86\x01\n\x07Reached\x12\x34\n\x07members\x18\x01 \x03(\x0b\x32#.tensorherd.v1.Reached.MembersEntry\x1a\x45\n\x0cMembersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Closed:\x02\x38\x01\"j\n\x06\x43losed\x12\x31\n\x06\x63\x61uses\x18\x01 \x03(\x0b\x32!.tensorherd.v1.Closed.CausesEntry\x1a-\n\x0b\x43\x61usesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x07\x46inding\x12\r\n\x05\x63heck\x18\x01 \x01(\t\x12\r\n\x05level\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\"f\n\tDiagnosis\x12(\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x16.tensorherd.v1.Finding\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05\x63lock\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"`\n\x07\x46\x61ilure\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05shard\x18\x03 \x01(\t\x12\x0c\n\x04time\x18\x04 \x01(\x01\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\r\n\x05lines\x18\x06 \x03(\t\"D\n\x08\x46\x61ilures\x12(\n\x08\x66\x61ilures\x18\x01 \x03(\x0b\x32\x16.tensorherd.v1.Failure\x12\x0e\n\x06silent\x18\x02 \x03(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1dtensorherd/v1/diagnosis.proto\x12\rtensorherd.v1\"\xd9\x02\n\nHostReport\x12\x39\n\x08versions\x18\x01 \x03(\x0b\x32\'.tensorherd.v1.HostReport.VersionsEntry\x12\r\n\x05\x63lock\x18\x02 \x01(\x01\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x11\n\tdisk_free\x18\x04 \x01(\x03\x12\x12\n\ndisk_error\x18\x05 \x01(\t\x12)\n\x08graphics\x18\x06 \x01(\x0b\x32\x17.tensorherd.v1.Graphics\x12\'\n\x05ports\x18\x07 \x01(\x0b\x32\x18.tensorherd.v1.PortRange\x12.\n\x0cmember_ports\x18\x08 \x01(\x0b\x32\x18.tensorherd.v1.PortRange\x12\x12\n\nwants_gpus\x18\t \x01(\x08\x1a/\n\rVersionsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x8e\x01\n\x08Graphics\x12\r\n\x05\x63\x61rds\x18\x01 \x01(\x05\x12\x0c\n\x04gpus\x18\x02 \x01(\x05\x12\x0e\n\x06\x64river\x18\x03 \x01(\t\x12\x14\n\x0c\x64river_error\x18\x04 \x01(\t\x12\x13\n\x0b\x64river_cuda\x18\x05 \x01(\t\x12\x12\n\ntorch_cuda\x18\x06 \x01(\t\x12\x16\n\x0elacks_compiler\x18\x07 \x01(\x08\"(\n\tPortRange\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05spare\x18\x02 \x01(\x05\"\x8f\x01\n\x0cReachRequest\x12\x39\n\x07members\x18\x01 \x03(\x0b\x32(.tensorherd.v1.ReachRequest.MembersEntry\x1a\x44\n\x0cMembersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.tensorherd.v1.Ports:\x02\x38\x01\"\x16\n\x05Ports\x12\r\n\x05ports\x18\x01 \x03(\x05\"\x86\x01\n\x07Reached\x12\x34\n\x07members\x18\x01 \x03(\x0b\x32#.tensorherd.v1.Reached.MembersEntry\x1a\x45\n\x0cMembersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.tensorherd.v1.Closed:\x02\x38\x01\"j\n\x06\x43losed\x12\x31\n\x06\x63\x61uses\x18\x01 \x03(\x0b\x32!.tensorherd.v1.Closed.CausesEntry\x1a-\n\x0b\x43\x61usesEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"H\n\x07\x46inding\x12\r\n\x05\x63heck\x18\x01 \x01(\t\x12\r\n\x05level\x18\x02 \x01(\t\x12\x0f\n\x07message\x18\x03 \x01(\t\x12\x0e\n\x06remedy\x18\x04 \x01(\t\"f\n\tDiagnosis\x12(\n\x08\x66indings\x18\x01 \x03(\x0b\x32\x16.tensorherd.v1.Finding\x12\x0f\n\x07version\x18\x02 \x01(\t\x12\r\n\x05\x63lock\x18\x03 \x01(\x01\x12\x0f\n\x07seconds\x18\x04 \x01(\x01\"`\n\x07\x46\x61ilure\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\r\n\x05shard\x18\x03 \x01(\t\x12\x0c\n\x04time\x18\x04 \x01(\x01\x12\r\n\x05\x65rror\x18\x05 \x01(\t\x12\r\n\x05lines\x18\x06 \x03(\t\"D\n\x08\x46\x61ilures\x12(\n\x08\x66\x61ilures\x18\x01 \x03(\x0b\x32\x16.tensorherd.v1.Failure\x12\x0e\n\x06silent\x18\x02 \x03(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -43,30 +43,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_HOSTREPORT']._serialized_end=394
   _globals['_HOSTREPORT_VERSIONSENTRY']._serialized_start=347
   _globals['_HOSTREPORT_VERSIONSENTRY']._serialized_end=394
-  _globals['_GRAPHICS']._serialized_start=396
-  _globals['_GRAPHICS']._serialized_end=514
-  _globals['_PORTRANGE']._serialized_start=516
-  _globals['_PORTRANGE']._serialized_end=556
-  _globals['_REACHREQUEST']._serialized_start=559
-  _globals['_REACHREQUEST']._serialized_end=702
-  _globals['_REACHREQUEST_MEMBERSENTRY']._serialized_start=634
-  _globals['_REACHREQUEST_MEMBERSENTRY']._serialized_end=702
-  _globals['_PORTS']._serialized_start=704
-  _globals['_PORTS']._serialized_end=726
-  _globals['_REACHED']._serialized_start=729
-  _globals['_REACHED']._serialized_end=863
-  _globals['_REACHED_MEMBERSENTRY']._serialized_start=794
-  _globals['_REACHED_MEMBERSENTRY']._serialized_end=863
-  _globals['_CLOSED']._serialized_start=865
-  _globals['_CLOSED']._serialized_end=971
-  _globals['_CLOSED_CAUSESENTRY']._serialized_start=926
-  _globals['_CLOSED_CAUSESENTRY']._serialized_end=971
-  _globals['_FINDING']._serialized_start=973
-  _globals['_FINDING']._serialized_end=1045
-  _globals['_DIAGNOSIS']._serialized_start=1047
-  _globals['_DIAGNOSIS']._serialized_end=1149
-  _globals['_FAILURE']._serialized_start=1151
-  _globals['_FAILURE']._serialized_end=1247
-  _globals['_FAILURES']._serialized_start=1249
-  _globals['_FAILURES']._serialized_end=1317
+  _globals['_GRAPHICS']._serialized_start=397
+  _globals['_GRAPHICS']._serialized_end=539
+  _globals['_PORTRANGE']._serialized_start=541
+  _globals['_PORTRANGE']._serialized_end=581
+  _globals['_REACHREQUEST']._serialized_start=584
+  _globals['_REACHREQUEST']._serialized_end=727
+  _globals['_REACHREQUEST_MEMBERSENTRY']._serialized_start=659
+  _globals['_REACHREQUEST_MEMBERSENTRY']._serialized_end=727
+  _globals['_PORTS']._serialized_start=729
+  _globals['_PORTS']._serialized_end=751
+  _globals['_REACHED']._serialized_start=754
+  _globals['_REACHED']._serialized_end=888
+  _globals['_REACHED_MEMBERSENTRY']._serialized_start=819
+  _globals['_REACHED_MEMBERSENTRY']._serialized_end=888
+  _globals['_CLOSED']._serialized_start=890
+  _globals['_CLOSED']._serialized_end=996
+  _globals['_CLOSED_CAUSESENTRY']._serialized_start=951
+  _globals['_CLOSED_CAUSESENTRY']._serialized_end=996
+  _globals['_FINDING']._serialized_start=998
+  _globals['_FINDING']._serialized_end=1070
+  _globals['_DIAGNOSIS']._serialized_start=1072
+  _globals['_DIAGNOSIS']._serialized_end=1174
+  _globals['_FAILURE']._serialized_start=1176
+  _globals['_FAILURE']._serialized_end=1272
+  _globals['_FAILURES']._serialized_start=1274
+  _globals['_FAILURES']._serialized_end=1342
 # @@protoc_insertion_point(module_scope)

@@ -104,6 +104,7 @@ class Graphics(_message.Message):
     DRIVER_ERROR_FIELD_NUMBER: _builtins.int
     DRIVER_CUDA_FIELD_NUMBER: _builtins.int
     TORCH_CUDA_FIELD_NUMBER: _builtins.int
+    LACKS_COMPILER_FIELD_NUMBER: _builtins.int
     cards: _builtins.int
     """NVIDIA's cards on the PCI bus, and the GPUs that their driver finds."""
     gpus: _builtins.int
@@ -112,6 +113,8 @@ class Graphics(_message.Message):
     driver_cuda: _builtins.str
     """As "13.0": the newest CUDA that the driver runs, and the one that torch was built for."""
     torch_cuda: _builtins.str
+    lacks_compiler: _builtins.bool
+    """Triton builds its launchers with a C compiler and Python's headers."""
     def __init__(
         self,
         *,
@@ -121,10 +124,11 @@ class Graphics(_message.Message):
         driver_error: _builtins.str = ...,
         driver_cuda: _builtins.str = ...,
         torch_cuda: _builtins.str = ...,
+        lacks_compiler: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cards", b"cards", "driver", b"driver", "driver_cuda", b"driver_cuda", "driver_error", b"driver_error", "gpus", b"gpus", "torch_cuda", b"torch_cuda"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cards", b"cards", "driver", b"driver", "driver_cuda", b"driver_cuda", "driver_error", b"driver_error", "gpus", b"gpus", "lacks_compiler", b"lacks_compiler", "torch_cuda", b"torch_cuda"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

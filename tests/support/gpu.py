@@ -1,5 +1,6 @@
 """Where the Triton kernels run: on a GPU, or in Triton's interpreter under `make test-triton`."""
 
+import gc
 import importlib.util
 import os
 
@@ -43,6 +44,7 @@ class Interpreted:
 def triton_backend(dtype=torch.float32):
     from tensorherd.worker.engine.backends.cuda import CudaBackend
 
+    gc.collect()  # A dead graph takes cuBLAS's memory with it, which a later one on its stream would be using.
     backend = CudaBackend(PLACE, dtype)
     if not HAS_GPU:
         backend.runner = lambda: Interpreted(backend.kernels)

@@ -30,19 +30,18 @@ def _race(
         return staged(torch.tensor(rows, dtype=dtype), logits.device).to(logits.device, non_blocking=True).T[..., None]
 
     size = logits.shape[1]
-    whole = [
-        (sampler.race_state(each.seed, at), min(each.top_k or size, size), not each.temperature) for each, at in asked
-    ]
+    kept = [min(each.top_k or size, size) if each.temperature else 1 for each, _ in asked]
+    whole = [(sampler.race_state(e.seed, at), n, not e.temperature) for (e, at), n in zip(asked, kept, strict=True)]
     real = [(max(e.temperature, sampler.COLDEST), e.top_p if 0 < e.top_p < 1 else 2, e.min_p) for e, _ in asked]
     (state, top_k, greedy), (temperature, top_p, floor) = columns(whole, torch.int64), columns(real, torch.float32)
 
     def weighed(scores: torch.Tensor) -> torch.Tensor:
         return (scores - top).div_(temperature).exp_()
 
-    if any(kept < size for _, kept, _ in whole) or any(share < 1 for _, share, _ in real):
-        most = max(kept for _, kept, _ in whole)
+    if any(each.temperature and (0 < each.top_k < size or 0 < each.top_p < 1) for each, _ in asked):
+        most = max(kept)
         ranked = weighed(logits.topk(most).values if most < size else logits.sort(descending=True).values)
-        sums = ranked.cumsum(dim=-1)
+        sums = ranked.cumsum(dim=-1, dtype=torch.float64)
         reached = torch.searchsorted(sums, top_p * sums.gather(1, top_k - 1))
         floor = floor.maximum(ranked.gather(1, reached.minimum(top_k - 1)))
     weights = weighed(logits)

@@ -75,7 +75,8 @@ class Flat:
                     functools.partial(self._record, self._forward, inputs), recording=True
                 )
             except Unrecordable as reason:
-                log.debug("steps cannot be recorded, because of %s", reason)
+                level = logging.DEBUG if self._mask.is_cpu else logging.WARNING  # The proof tries much that fails.
+                log.log(level, "steps run through Python, so more slowly, because of %s", reason)
                 self._record, self._replays = None, {}
         return self._replays.get(size)
 

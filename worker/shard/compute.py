@@ -53,7 +53,7 @@ class Compute:
         self.assignment, self._spec, self._settings = assignment, spec, settings
         self.limits = Limits(spec.step_tokens, spec.max_batch, spec.max_context, assignment.kv_tokens)
         self._compression = Compression(spec.compression, spec.compression_level, spec.compression_min_size)
-        self._picker, self._finished_at = Picker(on_device=assignment.device != "cpu"), 0.0
+        self._picker, self._finished_at = Picker(on_device=assignment.device.startswith("cuda")), 0.0
         self._group: Group | None = None
         self.progress, self.traffic = Progress(), Traffic()
         self.busy_seconds = 0.0
@@ -96,6 +96,7 @@ class Compute:
         gc.collect()
         gc.freeze()
         give_back()
+        torch.cuda.empty_cache()
 
     def take(self, parcel: Parcel, link_rate: float, meeting: Meeting | None) -> Callable[[], Finish]:
         """Decode a parcel as it arrives, and return its work for the compute thread."""

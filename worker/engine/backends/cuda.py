@@ -105,8 +105,9 @@ class CudaBackend(TorchBackend):
     def pages(self, shape: AttentionShape, count: int) -> TorchPages:
         if shape not in self._kinds:
             try:
-                found, expected = (self._try(kind, shape) for kind in (TritonPages, TorchPages))
-                torch.testing.assert_close(found, expected, rtol=0, atol=max(8 * torch.finfo(self.dtype).eps, 1e-3))
+                for tokens in (PAGE_TOKENS, 5 * PAGE_TOKENS):  # Decoding and prompts have their own tiles.
+                    found, expected = (self._try(kind, shape, tokens) for kind in (TritonPages, TorchPages))
+                    torch.testing.assert_close(found, expected, rtol=0, atol=max(8 * torch.finfo(self.dtype).eps, 1e-3))
                 self._kinds[shape] = TritonPages
             except Exception as error:
                 log.warning("attention runs without Triton, and steps without graphs, so more slowly: %s", error)
@@ -119,9 +120,8 @@ class CudaBackend(TorchBackend):
     def runner(self) -> Runner:
         return Graphs(self.device, self.kernels)
 
-    def _try(self, kind: type[TorchPages], shape: AttentionShape) -> torch.Tensor:
-        tokens, chance = 5 * PAGE_TOKENS, torch.Generator().manual_seed(0)
-        batch = Batch(Limits(tokens, 1, tokens, tokens), self.device)
+    def _try(self, kind: type[TorchPages], shape: AttentionShape, tokens: int) -> torch.Tensor:
+        batch, chance = Batch(Limits(tokens, 1, 256, 256), self.device), torch.Generator().manual_seed(0)
         batch.fill(Step(token_ids=[0] * tokens, segments=[Segment(count=tokens, pages=[3, 0, 4, 1, 2])]))
         sizes = ((shape.group, shape.key_size), (1, shape.key_size), (1, shape.value_size))
         query, key, value = (

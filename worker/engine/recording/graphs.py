@@ -1,6 +1,5 @@
 """Replays a tape on a GPU: all that lies between two pieces of opaque Python is one CUDA graph."""
 
-import logging
 from collections.abc import Callable, Sequence
 
 import torch
@@ -8,8 +7,6 @@ import torch
 from tensorherd.worker.engine.recording.fusion import Kernels
 from tensorherd.worker.engine.recording.replay import Call
 from tensorherd.worker.engine.recording.tape import Kind, Unrecordable
-
-log = logging.getLogger(__name__)
 
 BRANCHES = 3
 
@@ -40,11 +37,11 @@ class Graphs:
                     self._run(waves)
                 finally:
                     graph.capture_end()
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
-            log.warning("steps run without CUDA graphs, so more slowly: %s", error)
-            raise Unrecordable(str(error)) from None
+            first = error.__context__ or error  # Ending a capture that has failed raises too.
+            if isinstance(first, torch.OutOfMemoryError):
+                raise first from None
+            raise Unrecordable(f"a failed CUDA graph: {first}") from None
         finally:
             torch.cuda.current_stream().wait_stream(self._streams[0])
         return graph.replay
