@@ -34,10 +34,11 @@ class Bench:
     def status(self) -> Any:
         return self.client.status().deployment("bench")
 
-    def arrivals(self, asked: Sequence[Any], new: int, **options: Any) -> list[list[float]]:
-        """For each prompt, the seconds from the start to each token."""
+    def arrivals(self, asked: Sequence[Any], new: int, apart: float = 0, **options: Any) -> list[list[float]]:
+        """For each prompt, the seconds from the start to each token. They are sent `apart` seconds apart."""
 
-        async def one(model: Any, prompt: Any, count: int, start: float) -> list[float]:
+        async def one(model: Any, prompt: Any, count: int, start: float, delay: float = 0) -> list[float]:
+            await asyncio.sleep(delay)
             pieces = model.stream(prompt, max_tokens=count, **(GREEDY | options))
             return [time.perf_counter() - start async for piece in pieces for _ in piece.token_ids]
 
@@ -45,7 +46,9 @@ class Bench:
             async with AsyncClient(self.token) as client:
                 await one(model := client.model("bench"), [1], 1, 0)  # It connects.
                 start = time.perf_counter()
-                return await asyncio.gather(*(one(model, prompt, new, start) for prompt in asked))
+                return await asyncio.gather(
+                    *(one(model, each, new, start, at * apart) for at, each in enumerate(asked))
+                )
 
         return asyncio.run(together())
 

@@ -10,11 +10,14 @@ from huggingface_hub import snapshot_download
 
 from tensorherd.client.sources import open_path
 from tensorherd.sizes import PAGE_TOKENS
+from tensorherd.v1.model_pb2 import PinnedModel
 from tensorherd.v1.shard_pb2 import Segment, Step
 from tensorherd.worker.engine.backends.choice import choose_backend
 from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.loading import Keeping
 from tensorherd.worker.engine.metadata import read_config, read_tokenizer
+from tensorherd.worker.engine.model.examples import Examples
+from tensorherd.worker.engine.proving.profile import profile
 from tensorherd.worker.engine.stage import Stage
 
 WINDOW, WINDOWS, STEP = 512, 12, 128
@@ -25,9 +28,9 @@ def perplexity(folder: Path, quantize: str | None) -> float:
     source, pages, losses = open_path(folder), range(WINDOW // PAGE_TOKENS), []
     config, text = read_config(source), " ".join(" ".join(topics[name].split()) for name in sorted(topics))
     tokens = read_tokenizer(source).encode(text, verbose=False)
-    stage = Stage(
-        config, range(config.num_hidden_layers), choose_backend("cpu", "float32"), Limits(STEP, STEP, WINDOW, WINDOW)
-    )
+    given = (config, profile(PinnedModel(origin=folder.name), source).method, Examples(source))
+    limits = Limits(STEP, STEP, WINDOW, WINDOW)
+    stage = Stage(*given, range(config.num_hidden_layers), choose_backend("cpu", "float32"), limits)
     stage.load(source, Keeping(quantize))
     for first in range(0, len(tokens) - WINDOW - 1, len(tokens) // WINDOWS):
         window = tokens[first : first + WINDOW + 1]

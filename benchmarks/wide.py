@@ -89,7 +89,7 @@ class Wide:
         yield "135M, first token after 8,000", f"{times[0]:.1f} s", f"{8000 / times[0]:.0f} tokens/s"
         speed = 32 / (times[-1] - times[0])
         yield "135M, 1 stream after 8,000", f"{speed:.0f} tokens/s", f"{speed / one:.0%} of a short context"
-        talking, [waited, *_] = ours.arrivals([*prompts(1, 8), *prompts(1, 2048)], 64)
+        talking, [waited, *_] = ours.arrivals([*prompts(1, 8), *prompts(1, 2048)], 64, apart=0.2)
         gap = max(after - before for before, after in itertools.pairwise(talking) if before < waited)
         yield "135M, longest pause beside a prompt of 2,048", f"{gap:.2f} s", f"{gap * one:.0f} tokens' time"
 
