@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-long test-triton test-harness lint protos reference bench bench-serving bench-wide bench-http bench-cuda bench-placement bench-store bench-training bench-faults architectures simulate soak stored fuzz
+.PHONY: install demo test test-long test-triton test-cuda test-harness lint protos reference bench bench-serving bench-wide bench-http bench-cuda bench-placement bench-store bench-training bench-faults architectures simulate soak stored fuzz
 .NOTPARALLEL:
 
 install: .venv/installed
@@ -34,6 +34,12 @@ test-harness: install
 test-triton: install
 	$(BIN)/pip install --quiet --no-deps --target .venv/triton triton
 	PYTHONPATH=.venv/triton TRITON_INTERPRET=1 $(BIN)/pytest tests/test_triton.py tests/test_kernels.py tests/test_replay.py -k triton
+
+# With a GPU: the kernels, then daemons and training on it, then every causal type.
+test-cuda: install
+	$(BIN)/python -c 'import torch; torch.cuda.init()'
+	$(BIN)/pytest -m 'long or not long' -k 'triton or cuda or device_picks'
+	$(BIN)/python -m tests.support.architectures --device cuda:0
 
 lint: install
 	$(BIN)/ruff check

@@ -30,6 +30,7 @@ def random_matrix(backend, form, outputs, inputs):
         rows = Quantised(form, levels, scale_words(2 * torch.rand(shape) / top, zeros, form.name))
         weight = rows.widened()
     (matrix := backend.matrix(outputs, inputs, form)).fill(0, rows)
+    assert type(matrix).__name__ == "TritonMatrix"
     return matrix, weight.double()
 
 
@@ -68,10 +69,19 @@ def test_attention_passes_the_check_that_a_gpu_makes_before_using_it(size):
     assert type(triton_backend(NARROW).pages(AttentionShape(2, size, 96, 20, 7), 1)).__name__ == "TritonPages"
 
 
+def test_a_kernel_that_is_wrong_on_this_gpu_is_not_used(share, monkeypatch, caplog):
+    from tensorherd.worker.engine.gpu import products
+
+    monkeypatch.setattr(products, "_launch", lambda out, *_: out.zero_())
+    assert type(triton_backend().matrix(8, 64, Form("int4", 32))).__name__ == "TorchMatrix"
+    assert_matches_transformers(share / "qwen3_moe", triton_backend(), 1e-3, length=6)
+    assert caplog.text.count("failed its trial") == 3
+
+
 @pytest.mark.parametrize("kind", TINY)
-def test_a_cut_model_matches_transformers_on_recorded_steps(share, kind):
+def test_a_cut_model_matches_transformers_on_recorded_steps(share, kind, caplog):
     stages = assert_matches_transformers(share / kind, triton_backend(), 1e-3)
-    assert all(stage.flat.is_recorded for stage in stages)
+    assert all(stage.flat.is_recorded for stage in stages) and "slowly" not in caplog.text
 
 
 @pytest.mark.parametrize(

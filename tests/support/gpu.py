@@ -38,7 +38,7 @@ class Interpreted:
         return torch.zeros(size, dtype=torch.uint8)
 
     def join(self, calls):
-        return lambda: [each.run() for each in calls]
+        return lambda: [each() for each in calls]
 
 
 def triton_backend(dtype=torch.float32):

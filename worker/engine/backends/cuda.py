@@ -2,30 +2,31 @@
 
 import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import torch
 
-from tensorherd.sizes import PAGE_TOKENS
-from tensorherd.v1.shard_pb2 import Segment, Step
+from tensorherd.worker.engine.backends import trials
 from tensorherd.worker.engine.backends.backend import AttentionShape, Matrix, Recorder, Take
 from tensorherd.worker.engine.backends.batch import Batch
 from tensorherd.worker.engine.backends.portable import TorchBackend, TorchMatrix, TorchPages
 from tensorherd.worker.engine.formats.quantising import Form
 from tensorherd.worker.engine.gpu import attention, elementwise, products
-from tensorherd.worker.engine.limits import Limits
 from tensorherd.worker.engine.recording.fusion import Kernels
 from tensorherd.worker.engine.recording.graphs import Graphs
 from tensorherd.worker.engine.recording.replay import Replay, Runner
 from tensorherd.worker.engine.recording.tape import launch, opaque
 
 log = logging.getLogger(__name__)
+M = TypeVar("M", bound=TorchMatrix)
+Pairs = Iterable[tuple[torch.Tensor, ...]]
 
 
 class TritonMatrix(TorchMatrix):
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None, live: torch.Tensor | None = None) -> torch.Tensor:
-        if x.shape[-1] != self._inputs:
-            raise ValueError(f"expected rows of {self._inputs}, not {list(x.shape)}")
+        if x.shape[-1] != self.inputs:
+            raise ValueError(f"expected rows of {self.inputs}, not {list(x.shape)}")
         resident = self._values.device == x.device
         if resident and self._scales is None:
             return super().multiply(x, bias)
@@ -35,7 +36,7 @@ class TritonMatrix(TorchMatrix):
 
     def weights(self, device: torch.device) -> products.Weights:
         scales = None if self._scales is None else self._scales.to(device)
-        return products.Weights(self._form, self._values.to(device), scales)
+        return products.Weights(self.form, self._values.to(device), scales)
 
     def _multiply_into(self, out: torch.Tensor, x: torch.Tensor, bias: torch.Tensor | None) -> None:
         if self._scales is None:
@@ -86,46 +87,62 @@ class TritonPages(TorchPages):
 
 
 class CudaBackend(TorchBackend):
-    """It raises if Triton cannot run here. A shape of attention that fails its check is left to torch."""
+    """It raises if Triton cannot run here. What a kernel fails its trial on is left to torch's operations."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
-        self._kinds: dict[AttentionShape, type[TorchPages]] = {}
         self.kernels = Kernels(elementwise.norm, elementwise.rotate, elementwise.combine, dtype)
+        self._verdicts, self._has_graphs = dict[tuple[object, ...], bool](), True
         ones = torch.ones(16, dtype=dtype, device=device)
         elementwise.norm(torch.empty_like(ones), ones, ones, 0.0)
 
-    def matrix(self, outputs: int, inputs: int, form: Form, take: Take | None = None) -> TritonMatrix:
-        return TritonMatrix(outputs, inputs, form, self.dtype, take or self._take)
+    def matrix(self, outputs: int, inputs: int, form: Form, take: Take | None = None) -> TorchMatrix:
+        kind = TritonMatrix if not form.group or self._passes(self._try_products, inputs, form) else TorchMatrix
+        return kind(outputs, inputs, form, self.dtype, take or self._take)
 
     def routed(self, experts: Sequence[Matrix]) -> _TritonExperts | None:
-        own = [each.weights(self.device) for each in experts if isinstance(each, TritonMatrix)]
-        return _TritonExperts(own, self.dtype) if len(own) == len(experts) else None
+        own = [each for each in experts if isinstance(each, TritonMatrix)]
+        passes = len(own) == len(experts) and self._passes(self._try_experts, own[0].inputs, own[0].form)
+        return _TritonExperts([each.weights(self.device) for each in own], self.dtype) if passes else None
 
     def pages(self, shape: AttentionShape, count: int) -> TorchPages:
-        if shape not in self._kinds:
-            try:
-                for tokens in (PAGE_TOKENS, 5 * PAGE_TOKENS):  # Decoding and prompts have their own tiles.
-                    found, expected = (self._try(kind, shape, tokens) for kind in (TritonPages, TorchPages))
-                    torch.testing.assert_close(found, expected, rtol=0, atol=max(8 * torch.finfo(self.dtype).eps, 1e-3))
-                self._kinds[shape] = TritonPages
-            except Exception as error:
-                log.warning("attention runs without Triton, and steps without graphs, so more slowly: %s", error)
-                self._kinds[shape] = TorchPages
-        return self._kinds[shape](shape, count, self.device, self.dtype)
+        passes = self._passes(self._try_attention, shape)
+        self._has_graphs &= passes
+        return (TritonPages if passes else TorchPages)(shape, count, self.device, self.dtype)
 
     def recorder(self) -> Recorder | None:
-        return None if TorchPages in self._kinds.values() else functools.partial(Replay, runner=self.runner())
+        return functools.partial(Replay, runner=self.runner()) if self._has_graphs else None
 
     def runner(self) -> Runner:
         return Graphs(self.device, self.kernels)
 
-    def _try(self, kind: type[TorchPages], shape: AttentionShape, tokens: int) -> torch.Tensor:
-        batch, chance = Batch(Limits(tokens, 1, 256, 256), self.device), torch.Generator().manual_seed(0)
-        batch.fill(Step(token_ids=[0] * tokens, segments=[Segment(count=tokens, pages=[3, 0, 4, 1, 2])]))
-        sizes = ((shape.group, shape.key_size), (1, shape.key_size), (1, shape.value_size))
-        query, key, value = (
-            torch.randn(1, group * shape.kv_heads, tokens, size, generator=chance).to(self.device, self.dtype)
-            for group, size in sizes
-        )
-        return kind(shape, 5, self.device, self.dtype).attend(batch, query, key, value, shape.key_size**-0.5, 0.0, None)
+    def _passes(self, trial: Callable[..., Pairs], *sizes: object) -> bool:
+        if (key := (trial.__name__, *sizes)) not in self._verdicts:
+            try:
+                for found, expected in trial(*sizes):
+                    tolerance = max(8 * torch.finfo(self.dtype).eps, 1e-3)
+                    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+                self._verdicts[key] = True
+            except Exception as error:
+                log.warning("a kernel failed its trial on %s, so torch does that, more slowly: %s", sizes, error)
+                self._verdicts[key] = False
+        return self._verdicts[key]
+
+    def _try_attention(self, shape: AttentionShape) -> Pairs:
+        both = (kind(shape, trials.PAGES, self.device, self.dtype) for kind in (TritonPages, TorchPages))
+        return zip(*(trials.attention(self, each, shape) for each in both), strict=True)
+
+    def _try_products(self, inputs: int, form: Form) -> Pairs:
+        both = (self._random_matrix(kind, inputs, form) for kind in (TritonMatrix, TorchMatrix))
+        return zip(*(trials.products(self, each, inputs) for each in both), strict=True)
+
+    def _try_experts(self, inputs: int, form: Form) -> Pairs:
+        matrices = [self._random_matrix(TritonMatrix, inputs, form, seed) for seed in range(trials.EXPERTS)]
+        routed = _TritonExperts([each.weights(self.device) for each in matrices], self.dtype)
+        for x, chosen in trials.routings(self, inputs):
+            every = torch.stack([each.multiply(x, None) for each in matrices], dim=1)
+            yield routed(x, chosen, None, None), every.take_along_dim(chosen[..., None], dim=1)
+
+    def _random_matrix(self, kind: type[M], inputs: int, form: Form, seed: int = 0) -> M:
+        trials.fill(matrix := kind(trials.OUTPUTS, inputs, form, self.dtype, self._take), inputs, form, seed)
+        return matrix

@@ -20,7 +20,7 @@ class TorchMatrix:
     """Its tensors may lie on the host, and are then copied to the device for each product."""
 
     def __init__(self, outputs: int, inputs: int, form: Form, dtype: torch.dtype, take: Take) -> None:
-        self._inputs, self._form, self._dtype = inputs, form, dtype
+        self.inputs, self.form, self._dtype = inputs, form, dtype
         width = -(-inputs // 2) if form.name == "int4" else inputs
         self._values = take((outputs, width), torch.uint8 if form.group else dtype)
         self._scales = take((outputs, -(-inputs // form.group)), torch.int32) if form.group else None
@@ -29,14 +29,14 @@ class TorchMatrix:
         if isinstance(rows, Quantised):
             assert self._scales is not None
             self._scales[first : first + len(rows.scales)] = rows.scales
-            rows = paired(rows.levels) if self._form.name == "int4" else rows.levels
+            rows = paired(rows.levels) if self.form.name == "int4" else rows.levels
         self._values[first : first + len(rows)] = rows
 
     def multiply(self, x: torch.Tensor, bias: torch.Tensor | None, live: torch.Tensor | None = None) -> torch.Tensor:
         x, bias = x.to(self._dtype), bias if bias is None else bias.to(self._dtype)
         if self._scales is None:
             return functional.linear(x, self._values.to(x.device), bias)
-        step = max(WIDENED_VALUES // self._inputs, 1)
+        step = max(WIDENED_VALUES // self.inputs, 1)
         blocks = (self._widened(slice(at, at + step), x.device) for at in range(0, len(self._values), step))
         out = torch.cat([functional.linear(x, block) for block in blocks], dim=-1)
         return out if bias is None else out + bias
@@ -48,8 +48,8 @@ class TorchMatrix:
         values = self._values[rows].to(device)
         if self._scales is None:
             return values
-        levels = unpaired(values, self._inputs) if self._form.name == "int4" else values
-        return Quantised(self._form, levels, self._scales[rows].to(device)).widened(self._dtype)
+        levels = unpaired(values, self.inputs) if self.form.name == "int4" else values
+        return Quantised(self.form, levels, self._scales[rows].to(device)).widened(self._dtype)
 
 
 @dataclass(frozen=True)

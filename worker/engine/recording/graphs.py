@@ -1,14 +1,12 @@
 """Replays a tape on a GPU: all that lies between two pieces of opaque Python is one CUDA graph."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 
 from tensorherd.worker.engine.recording.fusion import Kernels
 from tensorherd.worker.engine.recording.replay import Call
 from tensorherd.worker.engine.recording.tape import Kind, Unrecordable
-
-BRANCHES = 3
 
 
 class Graphs:
@@ -18,7 +16,7 @@ class Graphs:
 
     def __init__(self, device: torch.device, kernels: Kernels) -> None:
         self.kernels, self._memory = kernels, torch.empty(0, dtype=torch.uint8, device=device)
-        self._pool, self._streams = torch.cuda.graph_pool_handle(), [torch.cuda.Stream() for _ in range(BRANCHES)]
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
     def memory(self, size: int) -> torch.Tensor:
         """Earlier replays keep the smaller blocks, so each is at least twice the last."""
@@ -26,15 +24,19 @@ class Graphs:
             self._memory = self._memory.new_zeros(max(size, 2 * len(self._memory)))
         return self._memory
 
-    def join(self, calls: Sequence[Call]) -> Callable[[], object]:
-        graph, waves = torch.cuda.CUDAGraph(), _waves(calls)
-        self._streams[0].wait_stream(torch.cuda.current_stream())
+    def join(self, calls: Sequence[Call]) -> Call:
+        """`torch.cuda.graph` would empty the allocator's cache for each of a step's many graphs."""
+        graph = torch.cuda.CUDAGraph()
+        self._stream.wait_stream(torch.cuda.current_stream())
         try:
-            with torch.cuda.stream(self._streams[0]):
-                self._run(waves)  # Triton compiles, and cuBLAS takes its memory, which neither may while captured.
+            with torch.cuda.stream(self._stream):
+                for call in calls:  # Triton compiles, and cuBLAS takes its memory, which neither may while captured.
+                    call()
+                self._stream.synchronize()
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
-                    self._run(waves)
+                    for call in calls:
+                        call()
                 finally:
                     graph.capture_end()
         except RuntimeError as error:
@@ -43,27 +45,5 @@ class Graphs:
                 raise first from None
             raise Unrecordable(f"a failed CUDA graph: {first}") from None
         finally:
-            torch.cuda.current_stream().wait_stream(self._streams[0])
+            torch.cuda.current_stream().wait_stream(self._stream)
         return graph.replay
-
-    def _run(self, waves: Sequence[Sequence[Call]]) -> None:
-        main, *others = self._streams
-        for first, *beside in waves:
-            for stream, call in zip(others, beside, strict=False):
-                stream.wait_stream(main)
-                with torch.cuda.stream(stream):
-                    call.run()
-            first.run()
-            for stream in others[: len(beside)]:
-                main.wait_stream(stream)
-
-
-def _waves(calls: Sequence[Call]) -> list[list[Call]]:
-    """Neighbours that need nothing of each other, as a layer's queries, keys and values, fill the GPU together."""
-    waves: list[list[Call]] = []
-    for call in calls:
-        if waves and len(waves[-1]) < BRANCHES and all(call.ignores(each) for each in waves[-1]):
-            waves[-1].append(call)
-        else:
-            waves.append([call])
-    return waves

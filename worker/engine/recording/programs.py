@@ -28,4 +28,4 @@ class Programs:
         return self._memory
 
     def join(self, calls: Sequence[Call]) -> Program:
-        return Program([each.run() for each in calls])
+        return Program([encode() for encode in calls])

@@ -3,7 +3,6 @@
 import functools
 import itertools
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -13,20 +12,8 @@ from tensorherd.worker.engine.recording.tape import Buffer, Kind, Operation, Vie
 from tensorherd.worker.engine.recording.trees import leaves, mapped
 
 ALIGNMENT = 256
-
-
-@dataclass(frozen=True)
-class Call:
-    """An operation over its memory, with the addresses of what varies."""
-
-    run: Callable[[], Any]
-    touched: Sequence[range]
-    written: Sequence[range]
-
-    def ignores(self, other: "Call") -> bool:
-        """Whether the two may run at once. One that writes nothing that varies writes to the KV cache."""
-        pairs = (*itertools.product(self.written, other.touched), *itertools.product(other.written, self.touched))
-        return bool(self.written and other.written) and all(a.stop <= b.start or b.stop <= a.start for a, b in pairs)
+Call = Callable[[], Any]
+"""Operations over their memory."""
 
 
 class Runner(Protocol):
@@ -42,7 +29,7 @@ class Runner(Protocol):
     def memory(self, size: int) -> torch.Tensor:
         """At least so many bytes, for intermediates."""
 
-    def join(self, calls: Sequence[Call]) -> Callable[[], object]: ...
+    def join(self, calls: Sequence[Call]) -> Call: ...
 
 
 def place(operations: Sequence[Operation], result: Any) -> tuple[dict[Buffer, int], int]:
@@ -84,7 +71,7 @@ def _copy_results(function: Any, args: Any, kwargs: Any, results: Sequence[torch
         result.copy_(value)
 
 
-def _torch_call(function: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor]) -> Callable[[], object]:
+def _torch_call(function: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor]) -> Call:
     if function in (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default):
         return functools.partial(results[0].copy_, args[0])
     if writing := _writing(function):
@@ -102,10 +89,10 @@ class Replay:
         self._offsets, size = place(self.operations, result)
         self._memory = runner.memory(size)
         self._result = self._bind(result)
-        self._calls: list[Callable[[], object]] = []
+        self._calls: list[Call] = []
         for joins, run in itertools.groupby(self.operations, lambda each: each.kind in runner.joined):
             calls = list(map(self._call, run))
-            self._calls += [runner.join(calls)] if joins else [each.run for each in calls]
+            self._calls += [runner.join(calls)] if joins else calls
 
     def __call__(self) -> Any:
         for call in self._calls:
@@ -114,17 +101,9 @@ class Replay:
 
     def _call(self, operation: Operation) -> Call:
         args, kwargs = self._bind(operation.args), self._bind(operation.kwargs)
-        run: Callable[[], object] = functools.partial(operation.function, *args, **kwargs)
         if operation.kind is Kind.TORCH:
-            run = _torch_call(operation.function, args, kwargs, self._bind(operation.results))
-        return Call(run, self._addresses(operation.views), self._addresses(operation.results))
-
-    def _addresses(self, views: Sequence[View]) -> list[range]:
-        def own(buffer: Buffer) -> range:
-            start = self._memory.data_ptr() + self._offsets[buffer] if buffer.fixed is None else buffer.fixed.data_ptr()
-            return range(start, start + buffer.size)
-
-        return [own(view.buffer) for view in views]
+            return _torch_call(operation.function, args, kwargs, self._bind(operation.results))
+        return functools.partial(operation.function, *args, **kwargs)
 
     def _bind(self, value: Any) -> Any:
         def tensor(view: View) -> torch.Tensor:
