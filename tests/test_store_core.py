@@ -3,7 +3,9 @@
 import contextlib
 import itertools
 import os
+import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -160,6 +162,36 @@ def test_a_copy_and_a_chunk_in_use_are_never_evicted_even_after_a_restart(tmp_pa
             disk.write(chunks[2].digest, chunks[2])
     disk.write(chunks[2].digest, chunks[2])
     assert [chunk.digest in disk for chunk in chunks[:3]] == [True, False, True]
+
+
+def test_writers_that_race_for_the_last_room_all_get_that_of_surplus_copies(tmp_path):
+    disk, chunks = filled(tmp_path)
+    assert disk.promise(chunks[0].digest) and disk.promise(chunks[1].digest)
+    disk.on_full, lock = lambda: disk.release(lambda _: True), disk._lock
+
+    class Yielding:
+        """Lets the other writer in whenever it can be."""
+
+        def __enter__(self):
+            time.sleep(0.01)
+            lock.acquire()
+
+        def __exit__(self, *_):
+            lock.release()
+
+    disk._lock, new = Yielding(), chunks[3:]
+    disk.discard(chunks[2].digest)
+    with disk.pinned({each.digest for each in new}), ThreadPoolExecutor(2) as pool:
+        list(pool.map(lambda each: disk.write(each.digest, each, promising=True), new))
+    assert all(each.digest in disk for each in new)
+
+
+def test_a_recount_does_not_forget_a_chunk_that_is_being_written(tmp_path):
+    disk, chunks = filled(tmp_path)
+    write = disk._write_file
+    disk._write_file = lambda *given: (write(*given), disk.recount())
+    disk.write(chunks[3].digest, chunks[3])
+    assert disk.used == sum(path.stat().st_size for path in tmp_path.glob("*/*")) == disk.budget
 
 
 indices = st.integers(-3, 2) | st.builds(slice, *[st.none() | st.integers(-9, 9)] * 2, st.none() | st.integers(1, 4))

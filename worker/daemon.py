@@ -183,12 +183,12 @@ class Agent:
 
     def _follow(self, assignment: Assignment) -> None:
         if assignment.HasField("directory"):
-            old, new = self._library.host.directory, assignment.directory
+            new = assignment.directory
             self._library.host.follow(new, self._prober.hosts)
             self._prober.follow(new.members)
             self._store.follow(new)
             self._keeper.follow(new)
-            self._collector.follow(old, new)
+            self._collector.follow(new)
         self._released = assignment.released
         self._jobs.obey(assignment.jobs)
         self._assignments.put_nowait(assignment)

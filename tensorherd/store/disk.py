@@ -50,7 +50,7 @@ class Disk:
         self._uses = Counter[bytes]()
         self._victims: list[tuple[int, int, bytes]] = []
         self._scanned_at = -math.inf
-        self._changes = self.used = self.promised = 0
+        self._changes = self._writing = self.used = self.promised = 0
         self.on_loss: Callable[[], object] = lambda: None
         """Called, on any thread, when a promised copy is found damaged or gone."""
         self.on_full: Callable[[], object] = lambda: None
@@ -105,14 +105,12 @@ class Disk:
         size, temporary = len(chunk.packed), Path(f"{self._incoming}/{os.getpid()}-{threading.get_ident()}")
         if self.read(key, touch=False):
             return
-        self.shrink(self.budget - size)
-        if self.used + size > self.budget and promising:
+        reserved = self._reserve(size)
+        if promising and not reserved:
             self.on_full()
-        with self._lock:
-            self.shrink(self.budget - size)
-            if self.used + size > self.budget:
-                raise DoesNotFit(f"its --disk of {format_size(self.budget)} is full of copies and chunks in use")
-            self.used, self._changes = self.used + size, self._changes + 1
+            reserved = self._reserve(size)
+        if not reserved:
+            raise DoesNotFit(f"its --disk of {format_size(self.budget)} is full of copies and chunks in use")
         try:
             self._write_file(temporary, chunk.packed)
             if promising and sys.platform == "linux":
@@ -131,7 +129,7 @@ class Disk:
             if size:
                 temporary.unlink(missing_ok=True)
             with self._lock:
-                self.used, self._changes = self.used - size, self._changes + 1
+                self.used, self._writing, self._changes = self.used - size, self._writing - 1, self._changes + 1
 
     def promise(self, key: bytes, *, verify: bool = False) -> bool:
         """Make a chunk that is here a promised copy, and say whether it was here. `sync` completes that.
@@ -211,11 +209,18 @@ class Disk:
                 if time.time() - path.stat().st_mtime > STALE_SECONDS:
                     path.unlink()
         with self._lock:
-            if changes != self._changes:
+            if changes != self._changes or self._writing:
                 return
             lost, self.promised, self.used = promised < self.promised, promised, promised + cached
         if lost:
             self.on_loss()
+
+    def _reserve(self, size: int) -> bool:
+        with self._lock:
+            self.shrink(self.budget - size)
+            if fits := self.used + size <= self.budget:
+                self.used, self._writing = self.used + size, self._writing + 1
+            return fits
 
     def _write_file(self, path: Path, data: bytes) -> None:
         """The disk may fill before the budget does, and its folders may be deleted under us."""

@@ -52,6 +52,8 @@ class Collector:
         self._started_at, self._sweeping = time.monotonic(), threading.Lock()
         self._dropped: deque[Listing] = deque()
         self._leaving = False
+        self._followed = self._host.directory
+        """The host has a new one a moment earlier, before its ended writes and dropped versions are known here."""
         self._swept: Directory | None = None
         self._disk.on_full = self._catch_up
 
@@ -65,9 +67,9 @@ class Collector:
             staged.pin = contextlib.ExitStack()
             staged.pin.enter_context(self._disk.pinned(staged))
 
-    def follow(self, old: Directory, new: Directory) -> None:
+    def follow(self, new: Directory) -> None:
         """A write that has ended may be evicted. One that was cut short is not collected for a while."""
-        listed = {each.version.id for each in new.listings}
+        old, listed = self._followed, {each.version.id for each in new.listings}
         self._dropped += [each for each in old.listings if each.version.id not in listed]
         committed = {each.version.id for each in new.listings if not each.pending}
         for lease, staged in list(self._staged.items()):
@@ -79,12 +81,13 @@ class Collector:
             forgotten = lease in committed or time.monotonic() - staged.seen_at > self._settings.resume_window
             if staged.pin is None and forgotten:
                 del self._staged[lease]
+        self._followed = new
 
     async def run(self) -> None:
         audited_at = time.monotonic()
         while True:
-            start, directory = time.monotonic(), self._host.directory
-            self.follow(directory, directory)
+            start, directory = time.monotonic(), self._followed
+            self.follow(directory)
             audit = start - audited_at >= self._settings.audit_interval
             try:
                 if audit or self._leaving or self._staged or directory is not self._swept:
@@ -100,12 +103,12 @@ class Collector:
     def _catch_up(self) -> None:
         """A sweep frees nothing if the directory changes under it."""
         for _ in range(3):
-            if self._swept is not self._host.directory:
+            if self._swept is not self._followed:
                 self._sweep()
 
     def _sweep(self) -> None:
         with self._sweeping:
-            if (directory := self._host.directory).members and not directory.hold:
+            if (directory := self._followed).members and not directory.hold:
                 self._sweep_under(directory)
             self._swept = directory
 
