@@ -20,9 +20,10 @@ SEEING = ["env", *(["-u", "CUDA_VISIBLE_DEVICES"] if _VISIBLE is None else [f"CU
 
 
 def hide_gpus_from_children():
-    """So that the tests' daemons are the same on every host. This process has counted its own by then."""
+    """So that the tests' daemons are the same on every host."""
     if HAS_GPU:
         torch.cuda.init()
+        torch.cuda.device_count()  # From now on it remembers the count, and no longer reads the variable.
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

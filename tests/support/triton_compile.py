@@ -49,6 +49,6 @@ def launch_all(dtype, tokens, size, cap, sinks):
 
 if __name__ == "__main__":
     compile_instead_of_launching(architecture := int(sys.argv[1]))
-    for tokens in (1, 4, 256):
+    for tokens in (1, 4, 64, 1024):
         launch_all(torch.float16 if architecture < 80 else torch.bfloat16, tokens, 128, 0.0, None)
         launch_all(torch.float32, tokens, 256, 30.0, torch.zeros(32))

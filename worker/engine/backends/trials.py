@@ -11,7 +11,7 @@ from tensorherd.worker.engine.backends.batch import Batch
 from tensorherd.worker.engine.formats.quantising import Form, Quantised, scale_words
 from tensorherd.worker.engine.limits import Limits
 
-TOKENS = (1, 9, 80)
+TOKENS = (1, 9, 80, 200)
 """Each has its own tiles."""
 PAGES, OUTPUTS, EXPERTS = 5, 80, 3
 
@@ -22,7 +22,7 @@ def _random(backend: Backend, *shape: int) -> torch.Tensor:
 
 def attention(backend: Backend, pages: Pages, shape: AttentionShape) -> Iterator[torch.Tensor]:
     sizes = ((shape.group, shape.key_size), (1, shape.key_size), (1, shape.value_size))
-    for tokens in TOKENS[1:]:
+    for tokens in TOKENS[1:3]:
         batch = Batch(Limits(tokens, 1, PAGES * PAGE_TOKENS, PAGES * PAGE_TOKENS), backend.device)
         batch.fill(Step(token_ids=[0] * tokens, segments=[Segment(count=tokens, pages=[3, 0, 4, 1, 2])]))
         query, key, value = (

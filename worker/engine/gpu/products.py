@@ -131,12 +131,15 @@ def multiply_tile(
 
 
 def _tile(rows: int, x: torch.Tensor) -> tuple[int, int, int, int, int]:
-    """For so many rows by one matrix: a program's rows, outputs and inputs at once, and its warps and stages."""
+    """For so many rows by one matrix: a program's rows, outputs and inputs at once, and its warps and stages.
+
+    They are the quickest of those tried on an H200, over the matrices of a Llama of 8B parameters in int4 and int8.
+    """
     if rows == 1:
-        return 1, 8, 1024, 4, 1
+        return 1, 2, 1024, 1, 1
     if rows <= 16:
-        return 16, 32, 512 // x.itemsize, 4, 3
-    return 64, 64, 128 // x.itemsize, 4, 3
+        return 16, 32, 256 // x.itemsize, 2, 4
+    return 64 if rows <= 128 else 128, 64, 256 // x.itemsize, 4, 3
 
 
 def _launch(
