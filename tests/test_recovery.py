@@ -190,6 +190,32 @@ def test_a_slow_stage_is_never_taken_for_dead(own, admin):
     assert (says(admin, "stopped:", start), says(admin, "health checks", start)) == ([], [])
 
 
+SLOW_COMPILER = """
+import threading, time
+from tensorherd.worker.engine.recording.programs import Programs
+
+def memory(*given, real=Programs.memory):
+    time.sleep(4 * threading.current_thread().name.startswith("compute"))
+    return real(*given)
+
+Programs.memory = memory
+"""
+
+
+@pytest.mark.long
+def test_a_step_that_waits_for_its_kernels_to_compile_is_not_taken_for_a_hang(share, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_COMPILER)
+    worker = {"launcher": ["env", f"PYTHONPATH={tmp_path}"], "stall_timeout": 1.5}
+    with (
+        LocalCluster([worker], coordinator={"heartbeat_interval": 0.25}, share=share) as cluster,
+        Client(cluster.token) as client,
+    ):
+        model, prompt = client.deploy("share:llama", health_interval=0.2, health_timeout=1), list(range(100, 220))
+        began, out = time.monotonic(), model.generate(prompt, max_tokens=3, temperature=0, ignore_eos=True)
+        assert out.token_ids == greedy(share / "llama", prompt, 3)[0] and time.monotonic() - began > 4
+        assert (says(client, "stopped:"), says(client, "health checks")) == ([], [])
+
+
 def test_a_drain_moves_one_shard_under_load_and_a_resume_gives_the_host_back(own, admin):
     model = admin.deploy("share:llama", stages=2)
     kept, drained = (shard.node for shard in shards(model))

@@ -17,6 +17,7 @@ from tensorherd.worker.engine.model.attention import Run, current_run
 from tensorherd.worker.engine.model.relay import Left, Relay, Tensors
 from tensorherd.worker.engine.model.survey import Survey, resized
 from tensorherd.worker.engine.recording.tape import Unrecordable
+from tensorherd.worker.engine.ticks import compiling
 
 log = logging.getLogger(__name__)
 
@@ -71,9 +72,9 @@ class Flat:
             self._batch.size = size
             inputs = [self._batch.placed.memory, *self._inputs.values()]
             try:
-                self._replays[size] = self._within_run(
-                    functools.partial(self._record, self._forward, inputs), recording=True
-                )
+                with compiling():
+                    record = functools.partial(self._record, self._forward, inputs)
+                    self._replays[size] = self._within_run(record, recording=True)
             except Unrecordable as reason:
                 level = logging.DEBUG if self._mask.is_cpu else logging.WARNING  # The proof tries much that fails.
                 log.log(level, "steps run through Python, so more slowly, because of %s", reason)

@@ -24,8 +24,8 @@ from tensorherd.wire.link import PURPOSE_KEY, receive
 from tensorherd.wire.outlet import Outlet, link_name
 from tensorherd.wire.server import REFLECTION, Call, Context, Server
 from tensorherd.wire.status import to_message
-from tensorherd.worker.engine.kernels.program import TICKS
 from tensorherd.worker.engine.scheduling.scheduler import Scheduler
+from tensorherd.worker.engine.ticks import ticks
 from tensorherd.worker.identity import IdentityFile
 from tensorherd.worker.shard.compute import Compute
 from tensorherd.worker.shard.front import Front
@@ -203,7 +203,7 @@ class Shard:
             loaded=self._loaded,
             unreachable=unreachable,
             working=self._loaded and self._unfinished > 0 and not (meeting and meeting.waiting),
-            ticks=int(TICKS[0]),
+            ticks=ticks(),
             step_seconds=statistics.median_low(compute.recent_seconds.copy() or [0]),
             link_seconds=self._outlet.seconds(statistics.median_low(compute.recent_bytes.copy() or [0])),
         )

@@ -12,9 +12,8 @@ import torch
 
 from tensorherd.worker.engine.kernels import attention, elementwise, experts, matmul
 from tensorherd.worker.engine.kernels.vectors import FIELDS, Instruction, Opcode, kernel
+from tensorherd.worker.engine.ticks import TICKS
 
-TICKS = np.zeros(1, np.int64)
-"""Grows with each instruction and each layer, which shows another thread that a slow step is not stuck."""
 _SCRATCH: dict[int, Any] = {
     Opcode.ATTEND: attention.scratch_floats,
     Opcode.MATMUL: matmul.scratch_floats,

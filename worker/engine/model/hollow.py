@@ -13,13 +13,13 @@ from transformers import PreTrainedConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from tensorherd.v1.model_pb2 import Method
-from tensorherd.worker.engine.kernels.program import TICKS
 from tensorherd.worker.engine.model.architectures import build
 from tensorherd.worker.engine.model.attention import IMPLEMENTATION, Run, current_run
 from tensorherd.worker.engine.model.recurrence import separate_recurrences
 from tensorherd.worker.engine.model.rope import separate_lengths
 from tensorherd.worker.engine.model.stacks import candidates
 from tensorherd.worker.engine.model.transforms import give_back_product, take_over_products
+from tensorherd.worker.engine.ticks import TICKS
 
 Unit = int | str
 """A layer's number, or "embedding", "head" or "shared"."""
