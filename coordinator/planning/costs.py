@@ -31,8 +31,11 @@ TYPICAL_ANSWER = 64
 """Tokens over which an encoder's one pass is spread."""
 WIDENING_TOKENS = 0.5
 """Our kernels turn levels into weights for the arithmetic of this many more tokens."""
-WIDENING_BYTES, TRITON_WIDENING_BYTES = 16, 0.5
-"""What torch's operations read and write instead, for each weight; and what our kernel for CUDA takes as long as."""
+WIDENING_BYTES, TRITON_WIDENING_BYTES = 16, 1
+"""What torch's operations read and write instead, for each weight; and what our kernel for CUDA takes as long as.
+
+For one row on an H200, that is 0.6 bytes in int8 and 1.6 in int4.
+"""
 KERNEL_LAYER_SECONDS, GRAPH_LAYER_SECONDS, TORCH_LAYER_SECONDS = 2e-5, 4e-5, 6e-4
 """What a layer takes besides its products: recorded on a CPU, in a CUDA graph, and through Python."""
 
