@@ -96,6 +96,7 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._running:
+            self._seats.publish(self._running[sequence].seat, sequence.tokens)  # Its last guesses may fill pages.
             self._unseat(sequence)
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
