@@ -6,10 +6,12 @@ BIN := .venv/bin
 
 install: .venv/installed
 
+# The source is compiled as a wheel's would be, or under PYTHONDONTWRITEBYTECODE each daemon would do so at its start.
 .venv/installed: pyproject.toml constraints.txt
 	@echo "Installing torch and the rest into .venv. The first time, that takes some minutes."
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[test,lint]'
+	$(BIN)/python -m compileall -q tensorherd client coordinator worker
 	touch $@
 
 .venv-protos/installed: protos/requirements.txt
