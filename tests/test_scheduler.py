@@ -1,4 +1,5 @@
 import functools
+import itertools
 from collections import deque
 
 import pytest
@@ -171,12 +172,12 @@ def test_a_second_turn_computes_only_what_is_new_unless_another_caller_asks(wind
     assert ring.answer(history, 1).cached == 0
 
 
-@pytest.mark.parametrize("window", [0, 9])
-def test_pages_that_the_last_guesses_of_an_answer_fill_are_cached_too(window):
+@pytest.mark.parametrize("window", [0, 2, 9])
+def test_pages_that_accepted_guesses_fill_are_cached_too(window):
     options = {"says": lambda tokens: len(tokens) % 5, "balance": 16, "prefix_cache": True, "speculation": True}
-    for new in range(60, 76):
+    for prompt, new in itertools.product(range(20, 28), range(60, 76)):
         ring = Ring(Limits(**CACHED, window=window), stages=1, **options)
-        history = ring.answer(range(20), new).tokens
+        history = ring.answer(range(prompt), new).tokens
         assert ring.scheduler.usage.accepted_tokens > 30
         assert ring.answer([*history, 7], 1).cached == (len(history) - 1) // PAGE_TOKENS * PAGE_TOKENS
 

@@ -96,7 +96,6 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         if sequence in self._running:
-            self._seats.publish(self._running[sequence].seat, sequence.tokens)  # Its last guesses may fill pages.
             self._unseat(sequence)
         elif sequence in self._waiting:
             self._waiting.remove(sequence)
@@ -150,6 +149,7 @@ class Scheduler:
                     sequence.tokens.append(token)
                     if token == guess:
                         turn.seat.sent += 1
+                        self._seats.publish(turn.seat, sequence.tokens)  # Before it ends, or its window moves on.
                     if guesses:
                         self._follow(sequence)
                     yield sequence, at
